@@ -1,0 +1,1 @@
+"""What `run.py` does. Only the standard library may be imported here."""
