@@ -1,0 +1,56 @@
+"""The adapters in memory, and which of them are applied."""
+
+from dataclasses import dataclass
+
+from app.engine import llama
+from app.engine.voice import AdapterFile, Voice
+from app.errors import UserError
+
+
+@dataclass(frozen=True)
+class _Held:
+    handle: int
+    size: int
+
+
+class AdapterPool:
+    """Keeps idle adapters up to a number of bytes, so that switching back costs nothing."""
+
+    def __init__(self, model: llama.Model, context: llama.Context, budget: int) -> None:
+        self._model = model
+        self._context = context
+        self._budget = budget
+        self._held: dict[str, _Held] = {}  # the least recently used first
+        self._applied: tuple[AdapterFile, ...] = ()
+
+    def apply(self, voice: Voice) -> None:
+        if voice.adapters == self._applied:
+            return
+        # The context must let go of an adapter before it is freed.
+        self._context.set_adapters({})
+        self._applied = ()
+        self._evict(voice, self._budget)
+        try:
+            strengths = self._load(voice)
+        except UserError:
+            self._evict(voice, 0)  # The device may simply be out of memory.
+            strengths = self._load(voice)
+        self._context.set_adapters(strengths)
+        self._applied = voice.adapters
+
+    def _load(self, voice: Voice) -> dict[int, float]:
+        for adapter in voice.adapters:
+            self._held[adapter.digest] = self._held.pop(adapter.digest, None) or _Held(
+                self._model.load_adapter(adapter.path), adapter.path.stat().st_size
+            )
+        return {self._held[a.digest].handle: a.strength for a in voice.adapters}
+
+    def _evict(self, voice: Voice, budget: int) -> None:
+        wanted = {adapter.digest: adapter.path.stat().st_size for adapter in voice.adapters}
+        idle = [digest for digest in self._held if digest not in wanted]
+        total = sum(wanted.values()) + sum(self._held[digest].size for digest in idle)
+        for digest in idle:
+            if total > budget:
+                held = self._held.pop(digest)
+                self._model.free_adapter(held.handle)
+                total -= held.size

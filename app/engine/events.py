@@ -1,0 +1,126 @@
+"""What the engine answers. Each request ends in exactly one of Finished, Stopped or Failed."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Working:
+    """Progress in loading, quantizing or reading a prompt."""
+
+    done: float
+    total: float
+
+
+@dataclass(frozen=True)
+class Candidate:
+    id: int
+    piece: bytes
+    logprob: float
+
+
+@dataclass(frozen=True)
+class Logprobs:
+    """The model's own figures, before temperature, penalties or truncation."""
+
+    chosen: Candidate
+    top: tuple[Candidate, ...]
+
+
+@dataclass(frozen=True)
+class Text:
+    """More of a reply. `text` is empty while a character or a stop string is still undecided."""
+
+    text: str
+    logprobs: Logprobs | None = None
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    reading_seconds: float = 0.0
+    writing_seconds: float = 0.0  # from the first token to the last
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        return (self.completion_tokens - 1) / self.writing_seconds if self.writing_seconds else None
+
+
+Reason = Literal["end", "stop_string", "token_limit", "context_full"]
+
+
+@dataclass(frozen=True)
+class Finished:
+    """`value` is a Reason for Generate, and whatever was asked for otherwise."""
+
+    value: Any = None
+    usage: Usage = Usage()
+
+
+@dataclass(frozen=True)
+class Stopped:
+    usage: Usage = Usage()
+
+
+@dataclass(frozen=True)
+class Failed:
+    message: str
+    usage: Usage = Usage()
+
+
+Ending = Finished | Stopped | Failed
+Event = Working | Text | Ending
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    description: str
+    kind: Literal["cpu", "gpu", "integrated gpu", "accelerator"]
+    backend: str
+    free: int
+    total: int
+
+
+@dataclass(frozen=True)
+class Build:
+    """What this copy of llama.cpp is, and what it can run on."""
+
+    binding_version: str
+    llama_version: str
+    cpu_features: tuple[str, ...]
+    devices: tuple[Device, ...]
+
+    @property
+    def gpus(self) -> list[Device]:
+        """The devices that take layers. As in llama.cpp, a separate card displaces a built-in one."""
+        separate = [d for d in self.devices if d.kind == "gpu"]
+        return separate or [d for d in self.devices if d.kind == "integrated gpu"]
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """The part of a vocabulary that templates deal in."""
+
+    size: int
+    control: dict[str, int]
+    user_defined: dict[str, int]
+    named: dict[str, str]  # the text of bos, eos, unk and pad
+    wants_bos: bool
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """What the engine really uses, which is not always what was asked for."""
+
+    context: int
+    layers: int
+    gpu_layers: int
+    flash_attn: bool
+    threads: int
+    vocabulary: Vocabulary
+    template: str | None
+    has_encoder: bool
+    notes: tuple[str, ...] = ()

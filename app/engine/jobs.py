@@ -1,0 +1,114 @@
+"""What the engine can be asked to do."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from pathlib import Path
+
+from app.engine.voice import ModelFile, Voice
+
+
+class Priority(IntEnum):
+    """A job overtakes any job with a higher number."""
+
+    INTERACTIVE = 0
+    NORMAL = 1
+    BACKGROUND = 2
+
+
+@dataclass(frozen=True)
+class Tokens:
+    ids: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Image:
+    data: bytes
+
+
+Prompt = tuple[Tokens | Image, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Generate:
+    """Write a reply. The fields from `temperature` to `max_tokens` are `settings.Sampling`'s."""
+
+    voice: Voice
+    prompt: Prompt
+    priority: Priority = Priority.INTERACTIVE
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repeat_penalty: float = 1.0
+    repeat_last_n: int = 0
+    seed: int | None = None
+    stop: tuple[str, ...] = ()
+    max_tokens: int | None = None
+    end_tokens: frozenset[int] = frozenset()  # besides the model's own
+    top_logprobs: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Score:
+    """Give the log-probability of each of `tokens`, as they follow the prompt."""
+
+    voice: Voice
+    prompt: Prompt
+    tokens: tuple[int, ...]
+    priority: Priority = Priority.NORMAL
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadAhead:
+    """Read a prompt into the cache, so that a later job finds it there."""
+
+    voice: Voice
+    prompt: Prompt
+    priority: Priority = Priority.BACKGROUND
+
+
+Job = Generate | Score | ReadAhead
+
+
+@dataclass(frozen=True)
+class Tokenize:
+    """Turn a prompt into ids. A number is a token already; text never yields a control token.
+
+    `literal` holds the ids of further special tokens that text must not yield.
+    """
+
+    parts: tuple[str | int, ...]
+    literal: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
+class Describe:
+    """Report the build and its devices."""
+
+
+@dataclass(frozen=True)
+class Load:
+    """Load the process's one model."""
+
+    model: ModelFile
+    context: int
+    gpu_layers: int
+    flash_attn: str
+    threads: int
+    adapter_bytes: int  # how much idle adapters may hold
+
+
+@dataclass(frozen=True)
+class Quantize:
+    source: Path
+    target: Path
+    file_type: int
+    threads: int
+
+
+@dataclass(frozen=True)
+class Cancel:
+    """Stop the job whose id this is sent under."""
+
+
+Request = Job | Tokenize | Describe | Load | Quantize

@@ -1,0 +1,335 @@
+"""The one module that calls llama.cpp. Only the engine's own process imports it."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import re
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import llama_cpp as c
+import numpy as np
+from llama_cpp._ctypes_extensions import load_shared_library
+
+from app.engine.events import Build, Device
+from app.engine.jobs import Generate, Load, Quantize
+from app.errors import UserError
+from app.formats import gguf_keys
+from app.formats.tensors import Floats
+
+BATCH = 512
+# Each output row holds a logit per token of the vocabulary, so a full batch of them is 300 MB.
+MAX_OUTPUTS = 32
+SLOTS = 4
+Outcome = Literal["done", "full", "aborted"]
+
+_LIBRARIES = Path(os.environ.get("LLAMA_CPP_LIB_PATH") or Path(c.__file__).parent / "lib")
+_DEVICE_KINDS: dict[int, Any] = {0: "cpu", 1: "gpu", 2: "integrated gpu"}
+_FLASH_ATTN = {"auto": -1, "off": 0, "on": 1}
+_CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
+_NO_DEVICES = (ctypes.c_void_p * 1)()
+_LEVEL_WARNING, _LEVEL_ERROR = 3, 4
+
+_errors: deque[str] = deque(maxlen=3)
+_log_watchers: list[Callable[[str], None]] = []
+
+
+def _on_log(level: int, raw: bytes, _: object) -> None:
+    text = raw.decode(errors="replace")
+    for watch in _log_watchers:
+        watch(text)
+    if level == _LEVEL_ERROR:
+        _errors.append(re.sub(r"^\w+: ", "", text.strip()))
+    if level in (_LEVEL_WARNING, _LEVEL_ERROR):
+        sys.stderr.buffer.write(raw)
+        sys.stderr.buffer.flush()
+
+
+_log_callback = c.llama_log_callback(_on_log)
+
+
+@contextlib.contextmanager
+def _watching_log(watch: Callable[[str], None]) -> Iterator[None]:
+    _log_watchers.append(watch)
+    try:
+        yield
+    finally:
+        _log_watchers.remove(watch)
+
+
+def _failure(what: str) -> UserError:
+    causes = f" ({'; '.join(dict.fromkeys(_errors))})" if _errors else ""
+    _errors.clear()
+    return UserError(f"llama.cpp could not {what}{causes}.")
+
+
+@functools.cache
+def _ggml(name: str, result: Any, *arguments: Any) -> Any:
+    """Bind a ggml function that llama-cpp-python has no wrapper for."""
+    libraries = (load_shared_library(library, _LIBRARIES) for library in ("ggml", "ggml-base"))
+    function = next(getattr(library, name) for library in libraries if hasattr(library, name))
+    function.restype, function.argtypes = result, arguments
+    return function
+
+
+def start() -> None:
+    c.llama_log_set(_log_callback, None)
+    if _ggml("ggml_backend_reg_count", ctypes.c_size_t)() == 0:
+        # The back ends are separate files. Left alone, ggml would search the working folder.
+        _ggml("ggml_backend_load_all_from_path", None, ctypes.c_char_p)(bytes(_LIBRARIES))
+    c.llama_backend_init()
+
+
+def describe() -> Build:
+    cpu = c.llama_print_system_info().decode().partition("CPU :")[2].split(" : ")[0]
+    count = _ggml("ggml_backend_dev_count", ctypes.c_size_t)()
+    return Build(
+        binding_version=c.__version__,
+        llama_version=c.llama_version().decode(),
+        cpu_features=tuple(re.findall(r"(\w+) = [1-9]", cpu)),
+        devices=tuple(_device(index) for index in range(count)),
+    )
+
+
+def _device(index: int) -> Device:
+    pointer, text, size = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_size_t
+    device = _ggml("ggml_backend_dev_get", pointer, size)(index)
+    backend = _ggml("ggml_backend_dev_backend_reg", pointer, pointer)(device)
+    kind = _ggml("ggml_backend_dev_type", ctypes.c_int, pointer)(device)
+    free, total = size(), size()
+    memory = _ggml("ggml_backend_dev_memory", None, pointer, pointer, pointer)
+    memory(device, ctypes.byref(free), ctypes.byref(total))
+    return Device(
+        name=_ggml("ggml_backend_dev_name", text, pointer)(device).decode(),
+        description=_ggml("ggml_backend_dev_description", text, pointer)(device).decode().strip(),
+        kind=_DEVICE_KINDS.get(kind, "accelerator"),
+        backend=_ggml("ggml_backend_reg_name", text, pointer)(backend).decode(),
+        free=free.value,
+        total=total.value,
+    )
+
+
+def quantize(request: Quantize, report: Callable[[float, float], None]) -> None:
+    def watch(line: str) -> None:
+        if step := re.match(r"\[\s*(\d+)/\s*(\d+)\]", line):
+            report(int(step[1]), int(step[2]))
+
+    params = c.llama_model_quantize_default_params()
+    params.ftype, params.nthread, params.max_buf_size = request.file_type, request.threads, 1 << 28
+    with _watching_log(watch):
+        if c.llama_model_quantize(bytes(request.source), bytes(request.target), params):
+            raise _failure("quantize the model")
+
+
+class Vocab:
+    """llama.cpp allows these calls from any thread."""
+
+    def __init__(self, model: Any) -> None:
+        self._handle = c.llama_model_get_vocab(model)
+        self.size: int = c.llama_vocab_n_tokens(self._handle)
+        self.wants_bos: bool = c.llama_vocab_get_add_bos(self._handle)
+        self.named: dict[str, int] = {
+            "bos": c.llama_vocab_bos(self._handle),
+            "eos": c.llama_vocab_eos(self._handle),
+            "pad": c.llama_vocab_pad(self._handle),
+        }
+        count = ctypes.c_int32()
+        banned = c.llama_vocab_get_suppress_tokens(self._handle, ctypes.byref(count))
+        self.suppressed: list[int] = banned[: count.value] if count.value else []
+
+    def attributes(self, token: int) -> int:
+        return int(c.llama_vocab_get_attr(self._handle, token))
+
+    def text(self, token: int) -> str:
+        return str(c.llama_vocab_get_text(self._handle, token).decode(errors="replace"))
+
+    def ends_generation(self, token: int) -> bool:
+        return bool(c.llama_vocab_is_eog(self._handle, token))
+
+    def piece(self, token: int) -> bytes:
+        size = 64
+        while True:
+            buffer = ctypes.create_string_buffer(size)
+            length = c.llama_token_to_piece(self._handle, token, buffer, size, 0, True)
+            if length >= 0:
+                return buffer.raw[:length]
+            size = -length
+
+    def tokenize(self, text: str) -> list[int]:
+        data = text.encode()
+        size = len(data) // 2 + 8
+        while True:
+            ids = (c.llama_token * size)()
+            count = c.llama_tokenize(self._handle, data, len(data), ids, size, False, False)
+            if count >= 0:
+                return list(ids[:count])
+            size = -count
+
+
+class Model:
+    """Lives as long as the process, so nothing here is freed but adapters."""
+
+    def __init__(
+        self, request: Load, report: Callable[[float], None], *, sentencepiece: bool, **params: bool
+    ) -> None:
+        def on_progress(fraction: float, _: object) -> bool:
+            report(fraction)
+            return True
+
+        options = c.llama_model_default_params()
+        options.n_gpu_layers = request.gpu_layers
+        if request.gpu_layers == 0:
+            # With a device in the list, llama.cpp sends large batches to it even at zero layers.
+            options.devices = ctypes.addressof(_NO_DEVICES)
+        self._on_progress = options.progress_callback = c.llama_progress_callback(on_progress)
+        if sentencepiece:
+            # llama.cpp adds a space after every special token. Our tokenizer adds it where due.
+            self._overrides = options.kv_overrides = _false_override(gguf_keys.ADD_SPACE_PREFIX)
+        for name, value in params.items():
+            setattr(options, name, value)
+        self.handle = c.llama_model_load_from_file(bytes(request.model.path), options)
+        if not self.handle:
+            raise _failure(f"load {request.model.path.name}")
+        self.vocab = Vocab(self.handle)
+        self.parameters: int = c.llama_model_n_params(self.handle)
+        self.has_encoder: bool = c.llama_model_has_encoder(self.handle)
+        self.is_diffusion: bool = c.llama_model_is_diffusion(self.handle)
+        self.sliding_window: int = c.llama_model_n_swa(self.handle)
+        recurrent = c.llama_model_is_recurrent(self.handle) or c.llama_model_is_hybrid(self.handle)
+        self.can_rewind = not recurrent
+
+    def decoder_start(self) -> int:
+        token: int = c.llama_model_decoder_start_token(self.handle)
+        return token if token >= 0 else self.vocab.named["bos"]
+
+    def load_adapter(self, path: Path) -> int:
+        handle = c.llama_adapter_lora_init(self.handle, bytes(path))
+        if not handle:
+            raise _failure("load the adapter")
+        return int(ctypes.cast(handle, ctypes.c_void_p).value or 0)
+
+    def free_adapter(self, handle: int) -> None:
+        c.llama_adapter_lora_free(ctypes.cast(handle, c.llama_adapter_lora_p_ctypes))
+
+
+def _false_override(key: str) -> Any:
+    overrides = (c.llama_model_kv_override * 2)()  # An empty key ends the list.
+    overrides[0].key, overrides[0].tag = key.encode(), c.LLAMA_KV_OVERRIDE_TYPE_BOOL
+    return overrides
+
+
+class Context:
+    """The KV cache and the compute buffers. Its slots share one pool of cells."""
+
+    def __init__(self, model: Model, request: Load, should_abort: Callable[[], bool]) -> None:
+        self._vocab_size = model.vocab.size
+        # An encoder takes its whole input in one batch, and keeps one result.
+        self.slots = 1 if model.has_encoder else SLOTS
+        batch = request.context if model.has_encoder else BATCH
+        params = c.llama_context_default_params()
+        params.n_ctx, params.n_batch, params.n_ubatch = request.context, batch, batch
+        params.n_seq_max, params.kv_unified, params.n_outputs_max = self.slots, True, MAX_OUTPUTS
+        params.n_threads = params.n_threads_batch = request.threads
+        params.flash_attn_type = _FLASH_ATTN[request.flash_attn]
+        log: list[str] = []
+        with _watching_log(log.append):
+            self._handle = c.llama_init_from_model(model.handle, params)
+        if not self._handle:
+            raise _failure(f"make room for a context of {request.context:,} tokens")
+        # llama.cpp decides this while it makes the context, and tells only its log.
+        refused = re.search(r"Flash Attention not supported|flash_attn .* off", "".join(log))
+        self.flash_attn = request.flash_attn != "off" and not refused
+        self.size: int = min(request.context, c.llama_n_ctx_seq(self._handle))
+        self.threads: int = c.llama_n_threads(self._handle)
+        self._memory = c.llama_get_memory(self._handle)
+        if not self._memory or model.is_diffusion:
+            raise UserError("This model does not write text token by token. Choose a chat model.")
+        self._batch = c.llama_batch_ext_init(self._handle)
+        self._abort = c.ggml_abort_callback(lambda _: should_abort())
+        self._no_abort = ctypes.cast(None, c.ggml_abort_callback)
+
+    def set_adapters(self, strengths: dict[int, float]) -> None:
+        pointer = c.llama_adapter_lora_p_ctypes
+        handles = (pointer * len(strengths))(*(ctypes.cast(h, pointer) for h in strengths))
+        scales = (ctypes.c_float * len(strengths))(*strengths.values())
+        if c.llama_set_adapters_lora(self._handle, handles, len(strengths), scales):
+            raise _failure("apply the adapter")
+
+    def encode(self, tokens: Sequence[int]) -> Outcome:
+        return self._process(c.LLAMA_PROCESS_TYPE_ENCODE, 0, tokens, 0, 0)
+
+    def decode(self, slot: int, tokens: Sequence[int], position: int, outputs: int) -> Outcome:
+        """Append tokens to a slot, and keep logits for the last `outputs` of them."""
+        return self._process(c.LLAMA_PROCESS_TYPE_DECODE, slot, tokens, position, outputs)
+
+    def _process(
+        self, kind: int, slot: int, tokens: Sequence[int], position: int, outputs: int
+    ) -> Outcome:
+        c.llama_batch_ext_clear(self._batch)
+        for index, token in enumerate(tokens):
+            c.llama_batch_ext_add_token(self._batch, slot, token)
+            c.llama_batch_ext_set_pos(self._batch, index, c.llama_pos(position + index))
+            if index >= len(tokens) - outputs:
+                c.llama_batch_ext_set_output_logits(self._batch, index, True)
+        # The callback runs after every operation, which is too dear for one token's short step.
+        if len(tokens) > 1:
+            c.llama_set_abort_callback(self._handle, self._abort, None)
+        code = c.llama_process(self._handle, kind, self._batch)
+        c.llama_synchronize(self._handle)
+        if len(tokens) > 1:
+            c.llama_set_abort_callback(self._handle, self._no_abort, None)
+        if code < 0:
+            raise _failure(f"run the model (code {code})")
+        return "done" if code == 0 else "full" if code == 1 else "aborted"
+
+    def logits(self, index: int) -> Floats:
+        """Return a view that is good until the next decode."""
+        address = ctypes.addressof(c.llama_get_logits_ith(self._handle, index).contents)
+        return np.frombuffer((ctypes.c_float * self._vocab_size).from_address(address), np.float32)
+
+    def held(self, slot: int) -> range:
+        """Return the positions that a slot really holds."""
+        first = c.llama_memory_seq_pos_min(self._memory, slot)
+        return range(max(first, 0), c.llama_memory_seq_pos_max(self._memory, slot) + 1)
+
+    def truncate(self, slot: int, length: int) -> bool:
+        return bool(c.llama_memory_seq_rm(self._memory, slot, length, -1))
+
+    def share(self, source: int, target: int) -> None:
+        c.llama_memory_seq_cp(self._memory, source, target, -1, -1)
+
+
+class SamplerChain:
+    def __init__(self, job: Generate, vocab_size: int, window: int, seed: int) -> None:
+        self._handle = c.llama_sampler_chain_init(c.llama_sampler_chain_default_params())
+        stages = [c.llama_sampler_init_penalties(vocab_size, window, job.repeat_penalty, 0, 0)]
+        if job.temperature <= 0:
+            stages.append(c.llama_sampler_init_greedy())
+        else:
+            stages += [
+                c.llama_sampler_init_top_k(job.top_k),
+                c.llama_sampler_init_top_p(job.top_p, 1),
+                c.llama_sampler_init_min_p(job.min_p, 1),
+                c.llama_sampler_init_temp(job.temperature),
+                c.llama_sampler_init_dist(seed),
+            ]
+        for stage in stages:
+            c.llama_sampler_chain_add(self._handle, stage)
+
+    def accept(self, token: int) -> None:
+        c.llama_sampler_accept(self._handle, token)
+
+    def choose(self, ids: np.ndarray, logits: Floats) -> int:
+        candidates = np.zeros(len(ids), _CANDIDATE)
+        candidates["id"], candidates["logit"] = ids, logits
+        data = ctypes.cast(candidates.ctypes.data, c.llama_token_data_p)
+        array = c.llama_token_data_array(data, len(ids), -1, False)
+        c.llama_sampler_apply(self._handle, ctypes.byref(array))
+        return int(array.data[array.selected].id)
+
+    def free(self) -> None:
+        c.llama_sampler_free(self._handle)

@@ -1,0 +1,29 @@
+"""How many prompt tokens to read in one step."""
+
+_FEWEST, _MOST = 8, 512
+# On the CPU a step can be aborted between two operations, so it may be long, which is faster.
+# On a GPU a step runs to its end, and Stop has to wait for it.
+_CPU_SECONDS, _GPU_SECONDS = 2.0, 0.25
+_FLOPS_PER_THREAD = 80e9
+_FIRST_GPU_STEP = 16
+
+
+class Pacing:
+    """Sizes are powers of two and change seldom, since a batch's shape changes its rounding."""
+
+    def __init__(self, parameters: int, threads: int, *, on_gpu: bool) -> None:
+        self._target = _GPU_SECONDS if on_gpu else _CPU_SECONDS
+        guess = _CPU_SECONDS * threads * _FLOPS_PER_THREAD / (2 * max(parameters, 1))
+        self.size = _MOST
+        while self.size > _FEWEST and self.size > (_FIRST_GPU_STEP if on_gpu else guess):
+            self.size //= 2
+
+    def record(self, tokens: int, seconds: float) -> None:
+        if tokens * 2 <= self.size:
+            return  # A short step is mostly overhead, and says little about a full one.
+        full_step = seconds * self.size / tokens
+        if full_step < self._target / 2.5:
+            self.size = min(self.size * 2, _MOST)
+        while full_step > self._target * 1.25 and self.size > _FEWEST:
+            self.size //= 2
+            full_step /= 2

@@ -1,0 +1,131 @@
+"""Our end of one engine process: requests out, events in, and a cause when it dies."""
+
+import itertools
+import queue
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self
+
+from app.child import Child
+from app.engine.events import Ending, Event, Failed, Finished, Stopped, Working
+from app.engine.jobs import Cancel, Job, Request
+from app.errors import Cancelled, UserError
+from app.progress import Progress
+
+_ENVIRONMENT = {
+    "GGML_NO_BACKTRACE": "1",  # On a failed assert ggml would otherwise wait for a debugger.
+    "OPENBLAS_NUM_THREADS": "1",  # numpy's idle pool would compete with llama.cpp's threads.
+}
+_ILLEGAL_INSTRUCTION = (-signal.SIGILL, 0xC000001D)
+_BAD_MEMORY_ACCESS = (-signal.SIGSEGV, 0xC0000005)
+_KILLED = -9
+
+
+def cause_of_death(code: int, last_lines: Iterable[str]) -> str:
+    signs = ("GGML_ASSERT", "fatal error", "CUDA error", "Error", "what():")
+    said = next((line for line in reversed(list(last_lines)) if any(s in line for s in signs)), "")
+    if code in _ILLEGAL_INSTRUCTION:
+        return "it was built for another CPU. Install Lorikeet again on this machine"
+    if code == _KILLED:
+        return (
+            "the system killed it, which usually means that memory ran out. "
+            "Try a smaller model or context"
+        )
+    if code in _BAD_MEMORY_ACCESS:
+        return "it crashed on a bad memory access. If a GPU is in use, try fewer GPU layers"
+    ended = f"it was ended by signal {-code}" if code < 0 else f"it exited with code {code}"
+    return f"{ended}, after reporting “{said.strip()[-300:]}”" if said else ended
+
+
+class EngineProcess:
+    def __init__(self, on_death: Callable[["EngineProcess", str], None] | None = None) -> None:
+        self._child = Child("app.engine.worker", _ENVIRONMENT)
+        self.pid = self._child.pid
+        self._on_death = on_death
+        self._ids = itertools.count()
+        self._lock = threading.Lock()
+        self._waiting: dict[int, queue.SimpleQueue[Event]] = {}
+        self._last_word: Ending | None = None  # set once the process is gone, or is going
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    @property
+    def alive(self) -> bool:
+        return self._last_word is None
+
+    def events(self, request: Request, progress: Progress) -> Iterator[Event]:
+        """Yield a request's events, of which the last, and only the last, is an Ending."""
+        inbox: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        with self._lock:
+            request_id = next(self._ids)
+            self._waiting[request_id] = inbox
+            if self._last_word:
+                inbox.put(self._last_word)
+        self._child.send((request_id, request))
+
+        def stop() -> None:
+            if isinstance(request, Job):
+                self._child.send((request_id, Cancel()))
+            else:
+                inbox.put(Stopped())  # Its caller ends the process if the work must end too.
+
+        event: Event | None = None
+        try:
+            with progress.interrupted_by(stop):
+                while not isinstance(event, Ending):
+                    event = _wait(inbox)
+                    yield event
+        finally:
+            with self._lock:
+                del self._waiting[request_id]
+            if not isinstance(event, Ending):
+                stop()
+
+    def result(self, request: Request, progress: Progress, label: str = "") -> Any:
+        """Wait for a request's value, and raise if it has none."""
+        value = None
+        for event in self.events(request, progress):
+            if isinstance(event, Working):
+                progress.report(label, event.done, event.total)
+            elif isinstance(event, Failed):
+                raise UserError(event.message)
+            elif isinstance(event, Stopped):
+                raise Cancelled
+            elif isinstance(event, Finished):
+                value = event.value
+        return value
+
+    def _read(self) -> None:
+        while (message := self._child.receive()) is not None:
+            request_id, event = message
+            if inbox := self._waiting.get(request_id):
+                inbox.put(event)
+        cause = cause_of_death(self._child.close(), self._child.last_lines)
+        with self._lock:
+            ending = self._last_word = self._last_word or Failed(f"The engine stopped: {cause}.")
+            inboxes = list(self._waiting.values())
+        if isinstance(ending, Failed) and self._on_death:
+            self._on_death(self, ending.message)
+        for inbox in inboxes:
+            inbox.put(ending)
+
+    def close(self) -> None:
+        with self._lock:
+            self._last_word = self._last_word or Stopped()
+        self._child.kill()
+        self._reader.join()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _wait(inbox: queue.SimpleQueue[Event]) -> Event:
+    while True:
+        try:
+            return inbox.get(timeout=0.2)  # On Windows, Ctrl+C cannot break an endless wait.
+        except queue.Empty:
+            pass

@@ -1,0 +1,88 @@
+"""The cache's slots: which tokens each holds, and under which voice they were read."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from app.engine import llama
+from app.engine.voice import Voice
+
+
+@dataclass(eq=False)
+class Slot:
+    number: int
+    voice: Voice | None = None
+    tokens: list[int] = field(default_factory=list)
+    last_used: int = 0
+
+
+def _common_length(left: Sequence[int], right: Sequence[int]) -> int:
+    differing = (i for i, (a, b) in enumerate(zip(left, right, strict=False)) if a != b)
+    return next(differing, min(len(left), len(right)))
+
+
+class Slots:
+    """llama.cpp leaves the cache alone when adapters change, so the voice is tracked here."""
+
+    def __init__(self, model: llama.Model, context: llama.Context) -> None:
+        self._model = model
+        self._context = context
+        self._slots = [Slot(number) for number in range(context.slots)]
+        self._clock = itertools.count(1)
+
+    def claim(self, voice: Voice, tokens: Sequence[int]) -> Slot:
+        """Return a slot that holds the longest start of `tokens` already read under `voice`."""
+        source = max(self._slots, key=lambda slot: self._reusable(slot, voice, tokens))
+        keep = self._reusable(source, voice, tokens)
+        slot = source
+        # Rather than lose most of another conversation, share its start with the stalest slot.
+        if keep * 2 < len(source.tokens) or keep == 0:
+            slot = min(self._slots, key=lambda slot: slot.last_used)
+        if slot is not source:
+            self.clear(slot)
+            if keep:
+                self._context.share(source.number, slot.number)
+                slot.tokens = list(source.tokens)
+        self._rewind(slot, keep)
+        slot.voice, slot.last_used = voice, next(self._clock)
+        return slot
+
+    def _reusable(self, slot: Slot, voice: Voice, tokens: Sequence[int]) -> int:
+        if slot.voice != voice or self._model.has_encoder:
+            return 0
+        common = _common_length(slot.tokens, tokens)
+        if common < len(slot.tokens) and not self._model.can_rewind:
+            return 0
+        # A sliding window lets old cells go, and the next token may need some that have gone.
+        needed_from = max(common - self._model.sliding_window, 0)
+        if self._model.can_rewind and self._context.held(slot.number).start > needed_from:
+            return 0 if common < len(slot.tokens) else common
+        return common
+
+    def _rewind(self, slot: Slot, length: int) -> None:
+        if length == 0:
+            self.clear(slot)
+        elif length < len(slot.tokens):
+            if self._context.truncate(slot.number, length):
+                del slot.tokens[length:]
+            else:
+                self.clear(slot)
+
+    def reconcile(self, slot: Slot) -> None:
+        """After an interrupted step, make the record and the cache agree again."""
+        length = len(slot.tokens)
+        # A recurrent state is changed in place, so half a step spoils it.
+        sound = self._model.can_rewind and self._context.truncate(slot.number, length)
+        if not sound or self._context.held(slot.number).stop != length:
+            self.clear(slot)
+
+    def make_room(self, wanted: Slot) -> bool:
+        """Empty the stalest other slot. Return False if there is none left to empty."""
+        others = [slot for slot in self._slots if slot.tokens and slot is not wanted]
+        if others:
+            self.clear(min(others, key=lambda slot: slot.last_used))
+        return bool(others)
+
+    def clear(self, slot: Slot) -> None:
+        self._context.truncate(slot.number, -1)
+        slot.tokens, slot.last_used = [], 0

@@ -1,0 +1,111 @@
+"""Text to token ids as transformers makes them, on top of llama.cpp's vocabulary."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+from app.engine.events import Vocabulary
+from app.engine.jobs import Tokenize
+from app.formats import gguf_keys
+from app.formats.gguf_file import Gguf
+from app.wording import well_formed
+
+if TYPE_CHECKING:
+    from app.engine.llama import Vocab
+
+_UNKNOWN, _CONTROL, _USER_DEFINED, _STRIPS_LEFT, _STRIPS_RIGHT = 1, 8, 16, 128, 256
+# These tokenizers normalize to NFC, though most of their GGUFs do not record it.
+_NFC_FAMILIES = ("qwen2", "qwen35", "deepseek-r1-qwen")
+
+
+def is_sentencepiece(header: Gguf) -> bool:
+    return header.text("tokenizer.ggml.model") == "llama"
+
+
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """Match any of the texts, the longest first, as one group."""
+    ordered = sorted(filter(None, texts), key=len, reverse=True)
+    return re.compile(f"({'|'.join(map(re.escape, ordered)) or '(?!)'})")
+
+
+def _space_prefix(header: Gguf) -> str:
+    if not is_sentencepiece(header) or header.metadata.get(gguf_keys.ADD_SPACE_PREFIX) is False:
+        return "never"
+    upstream = header.text("tokenizer.ggml.metaspace.prepend_scheme")
+    return header.text(gguf_keys.SPACE_PREFIX) or upstream or "always"
+
+
+class Tokenizer:
+    def __init__(self, vocab: "Vocab", header: Gguf) -> None:
+        self._vocab = vocab
+        self._space_prefix = _space_prefix(header)
+        self.adds_space = self._space_prefix != "never"
+        family = header.text("tokenizer.ggml.pre")
+        self._nfc = header.metadata.get(gguf_keys.NFC, family in _NFC_FAMILIES)
+        special = {
+            token: flags
+            for token in range(vocab.size)
+            if (flags := vocab.attributes(token)) & (_UNKNOWN | _CONTROL | _USER_DEFINED)
+        }
+
+        def having(mask: int) -> set[int]:
+            return {token for token, flags in special.items() if flags & mask}
+
+        self.control = having(_CONTROL | _UNKNOWN)
+        self.end_tokens = set(header.array(gguf_keys.END_TOKENS))
+        self._strips_left = having(_STRIPS_LEFT) | set(header.array(gguf_keys.STRIPS_LEFT))
+        self._strips_right = having(_STRIPS_RIGHT) | set(header.array(gguf_keys.STRIPS_RIGHT))
+        named = vocab.named | {"unk": header.metadata.get("tokenizer.ggml.unknown_token_id", -1)}
+        self.vocabulary = Vocabulary(
+            size=vocab.size,
+            control={vocab.text(token): token for token in sorted(self.control)},
+            user_defined={vocab.text(token): token for token in having(_USER_DEFINED)},
+            named={role: vocab.text(t) for role, t in named.items() if 0 <= t < vocab.size},
+            wants_bos=vocab.wants_bos,
+        )
+        self._user_defined = any_of(self.vocabulary.user_defined)
+
+    def encode(self, request: Tokenize) -> tuple[int, ...]:
+        parts = [part for part in self._split(request) if part != ""]
+        ids: list[int] = []
+        for index, part in enumerate(parts):
+            if isinstance(part, int):
+                ids.append(part)
+                continue
+            if index > 0 and parts[index - 1] in self._strips_right:
+                part = part.lstrip()
+            if index + 1 < len(parts) and parts[index + 1] in self._strips_left:
+                part = part.rstrip()
+            if part:
+                ids += self._plain(self._prefixed(part, first=index == 0))
+        return tuple(ids)
+
+    def _split(self, request: Tokenize) -> Iterator[str | int]:
+        """Split text at user-defined tokens, which transformers matches wherever they stand."""
+        for part in request.parts:
+            if isinstance(part, int):
+                yield part
+                continue
+            start = 0
+            for match in self._user_defined.finditer(part):
+                token = self.vocabulary.user_defined[match[0]]
+                if token not in request.literal:
+                    yield from (part[start : match.start()], token)
+                    start = match.end()
+            yield part[start:]
+
+    def _prefixed(self, text: str, *, first: bool) -> str:
+        due = self._space_prefix == "always" or (self._space_prefix == "first" and first)
+        if self._space_prefix == "legacy" or (due and not text.startswith((" ", "▁"))):
+            return f" {text}"
+        return text
+
+    def _plain(self, text: str) -> list[int]:
+        text = unicodedata.normalize("NFC", well_formed(text)) if self._nfc else well_formed(text)
+        # llama.cpp always matches user-defined tokens. One still here must stay text, and the only
+        # way to hide it is to cut through it.
+        cuts = [0, *(match.start() + 1 for match in self._user_defined.finditer(text)), len(text)]
+        pieces = (text[start:stop] for start, stop in pairwise(cuts))
+        return [token for piece in pieces for token in self._vocab.tokenize(piece)]

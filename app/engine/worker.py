@@ -1,0 +1,101 @@
+"""The engine's process. It serves one model for its whole life."""
+
+import functools
+import queue
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from app.child import Parent
+from app.engine import llama
+from app.engine.events import Event, Failed, Finished, Loaded, Working
+from app.engine.jobs import Cancel, Describe, Load, Quantize, Request, Tokenize
+from app.engine.scheduler import Scheduler
+from app.engine.tokenizer import Tokenizer, is_sentencepiece
+from app.errors import explain
+from app.formats.gguf_file import read_gguf
+
+Emit = Callable[[Event], None]
+
+
+class Worker:
+    def __init__(self) -> None:
+        self._parent = Parent()
+        self._before_loading: queue.SimpleQueue[tuple[Request, Emit]] = queue.SimpleQueue()
+        # Its own thread, so that tokenizing waits for no reply, and a Cancel for no tokenizing.
+        self._tokenizing = ThreadPoolExecutor(1)
+        self._scheduler: Scheduler | None = None
+        self._tokenizer: Tokenizer | None = None
+
+    def run(self) -> None:
+        llama.start()
+        self._parent.listen(self._receive)
+        while self._scheduler is None:
+            request, emit = self._before_loading.get()
+            _answer(functools.partial(self._prepare, request, emit), emit)
+        self._scheduler.run_forever()
+
+    def _receive(self, message: tuple[int, Request | Cancel]) -> None:
+        request_id, request = message
+
+        def emit(event: Event) -> None:
+            self._parent.send((request_id, event))
+
+        if isinstance(request, Cancel):
+            if self._scheduler:
+                self._scheduler.cancel(request_id)
+        elif isinstance(request, Describe | Load | Quantize):
+            self._before_loading.put((request, emit))
+        elif self._scheduler is None or self._tokenizer is None:
+            emit(Failed("No model is loaded."))
+        elif isinstance(request, Tokenize):
+            encode = functools.partial(self._tokenizer.encode, request)
+            self._tokenizing.submit(_answer, encode, emit)
+        else:
+            self._scheduler.submit(request_id, request, emit)
+
+    def _prepare(self, request: Request, emit: Emit) -> object:
+        if isinstance(request, Load):
+            return self._load(request, emit)
+        if isinstance(request, Quantize):
+            llama.quantize(request, lambda done, total: emit(Working(done, total)))
+            return None
+        return llama.describe()
+
+    def _load(self, request: Load, emit: Emit) -> Loaded:
+        reported = 0.0
+
+        def report(fraction: float) -> None:
+            nonlocal reported
+            if fraction >= 1 or time.monotonic() - reported > 0.05:
+                reported = time.monotonic()
+                emit(Working(fraction, 1))
+
+        header = read_gguf(request.model.path)
+        model = llama.Model(request, report, sentencepiece=is_sentencepiece(header))
+        self._tokenizer = Tokenizer(model.vocab, header)
+        self._scheduler = Scheduler(model, self._tokenizer, request)
+        context = self._scheduler.context
+        layers = header.number("block_count") + 1  # llama.cpp counts the output as a layer
+        return Loaded(
+            context=context.size,
+            layers=layers,
+            gpu_layers=min(request.gpu_layers, layers),
+            flash_attn=context.flash_attn,
+            threads=context.threads,
+            vocabulary=self._tokenizer.vocabulary,
+            template=header.text("tokenizer.chat_template") or None,
+            has_encoder=model.has_encoder,
+        )
+
+
+def _answer(work: Callable[[], Any], emit: Emit) -> None:
+    try:
+        emit(Finished(work()))
+    except Exception as error:
+        emit(Failed(explain(error) or f"The engine met an internal error: {error!r}"))
+
+
+if __name__ == "__main__":
+    Worker().run()

@@ -1,0 +1,114 @@
+"""Reading text as people save it, and writing files so that none is ever half made."""
+
+import codecs
+import hashlib
+import json
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from app.errors import UserError
+from app.wording import size_text
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def check_not_placeholder(path: Path) -> None:
+    """Refuse the things that a failed download leaves in place of a file."""
+    with path.open("rb") as file:
+        start = file.read(256).removeprefix(codecs.BOM_UTF8).lstrip()
+    if path.stat().st_size == 0:
+        raise UserError(f"{path.name} is empty. Download or export it again.")
+    if start.startswith(_LFS_POINTER):
+        raise UserError(
+            f"{path.name} is a Git LFS pointer, not the file itself. "
+            "Run `git lfs pull` in its folder, or add it by its hub id."
+        )
+    if start.lower().startswith((b"<!doctype html", b"<html")):
+        raise UserError(
+            f"{path.name} is a web page saved under that name. "
+            "Download the file itself, or add it by its hub id."
+        )
+
+
+def read_text(path: Path) -> str:
+    return decode_text(path.read_bytes(), path.name)
+
+
+def decode_text(data: bytes, name: str) -> str:
+    """Return the same text whatever the byte-order mark, Unicode encoding and line endings."""
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif b"\0" in data[:2]:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    else:
+        encoding = "utf-8-sig"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise UserError(f"{name} is not UTF-8 text. Save it as UTF-8.") from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    check_not_placeholder(path)
+    try:
+        value = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise UserError(
+            f"{path.name} is not valid JSON ({error}). Repair it, or get the file again."
+        ) from error
+    if not isinstance(value, dict):
+        raise UserError(f"{path.name} should hold a JSON object. Get the file again.")
+    return value
+
+
+def find_file(folder: Path, name: str) -> Path | None:
+    """Find a file in a folder, in any letter case."""
+    if (folder / name).is_file():
+        return folder / name
+    return next((p for p in folder.iterdir() if p.name.lower() == name and p.is_file()), None)
+
+
+def optional_json(folder: Path, name: str) -> dict[str, Any]:
+    path = find_file(folder, name)
+    return read_json(path) if path else {}
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def check_room(folder: Path, needed: int) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    free = shutil.disk_usage(folder).free
+    if free < needed:
+        raise UserError(
+            f"This needs {size_text(needed)} of disk space, and {folder} has {size_text(free)}. "
+            "Free some space and try again."
+        )
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Give a scratch path that takes the place of `path` only if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{uuid.uuid4().hex}.part")
+    try:
+        yield scratch
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    """Give a temporary folder on the same disk as `parent`, so that moves out of it are atomic."""
+    parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(".part", ".", parent, ignore_cleanup_errors=True) as folder:
+        yield Path(folder)

@@ -1,0 +1,119 @@
+"""Settings: their valid values, the file that saves them, and what overrides that file."""
+
+import json
+import os
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from filelock import FileLock
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from app.errors import UserError
+from app.files import read_json, replacing
+
+Auto = Literal["auto"]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    def changed(self, values: Mapping[str, object], *, shown_as: str = "{}") -> Self:
+        """Return a copy with the values that are not None, or say which of them is invalid."""
+        given = {key: _tidy(value) for key, value in values.items() if value is not None}
+        try:
+            return self.model_validate(self.model_dump() | given)
+        except ValidationError as error:
+            key = str(error.errors()[0]["loc"][0])
+            name = shown_as.format(key, flag=key.replace("_", "-"), variable=key.upper())
+            wanted = type(self).model_fields[key].description
+            raise UserError(f"{name} must be {wanted}, not {values[key]!r}.") from error
+
+
+def _tidy(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+class EngineSettings(_Section):
+    gpu_layers: Auto | Annotated[int, Field(ge=0, le=100_000)] = Field(
+        default="auto", description="auto or a number of layers, from 0"
+    )
+    flash_attn: Literal["auto", "on", "off"] = Field(default="auto", description="auto, on or off")
+    context: Auto | Annotated[int, Field(ge=32, le=2**24)] = Field(
+        default="auto", description="auto or a number of tokens, from 32"
+    )
+    threads: Auto | Annotated[int, Field(ge=1, le=512)] = Field(
+        default="auto", description="auto or a number from 1 to 512"
+    )
+
+    def with_environment(self) -> "EngineSettings":
+        return self.changed(engine_variables(), shown_as="LORIKEET_{variable}")
+
+
+def engine_variables() -> dict[str, str]:
+    """Return the engine settings that environment variables set."""
+    found = {key: os.environ.get(f"LORIKEET_{key.upper()}") for key in EngineSettings.model_fields}
+    return {key: value for key, value in found.items() if value and value.strip()}
+
+
+class Sampling(_Section):
+    temperature: float = Field(default=0.7, ge=0, le=100, description="a number from 0 to 100")
+    top_k: int = Field(default=40, ge=0, lt=2**31, description="a whole number, or 0 for no limit")
+    top_p: float = Field(default=0.95, ge=0, le=1, description="a number from 0 to 1")
+    min_p: float = Field(default=0.05, ge=0, le=1, description="a number from 0 to 1")
+    repeat_penalty: float = Field(default=1.0, gt=0, le=100, description="above 0, where 1 is off")
+    repeat_last_n: int = Field(
+        default=64, ge=-1, le=2**24, description="a number of tokens, or -1 for the whole context"
+    )
+    seed: int | None = Field(default=None, description="a whole number")
+    stop: tuple[Annotated[str, Field(min_length=1)], ...] = Field(
+        default=(), description="text that is not empty"
+    )
+    max_tokens: int | None = Field(default=None, ge=1, description="a number of tokens, from 1")
+
+
+class Settings(_Section):
+    engine: EngineSettings = EngineSettings()
+    sampling: Sampling = Sampling()
+    theme: Literal["system", "light", "dark"] = "system"
+
+
+class SettingsFile:
+    """The saved settings. `problem` says so when a damaged file had to be set aside."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.problem: str | None = None
+
+    def load(self) -> Settings:
+        return Settings.model_validate(self._read())
+
+    def save(self, **sections: object) -> Settings:
+        """Replace whole sections, and keep the rest of the file, even what we do not know."""
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(self._path.with_suffix(".lock")):
+            saved = self._read()
+            settings = Settings.model_validate(saved | sections)
+            saved |= settings.model_dump(mode="json", include=set(sections))
+            with replacing(self._path) as scratch:
+                scratch.write_text(json.dumps(saved, indent=2) + "\n", encoding="utf-8")
+        return settings
+
+    def _read(self) -> dict[str, Any]:
+        if not self._path.exists():
+            return {}
+        try:
+            saved = read_json(self._path)
+            Settings.model_validate(saved)
+        except UserError as error:
+            return self._set_aside(str(error))
+        except ValidationError as error:
+            key = ".".join(map(str, error.errors()[0]["loc"][:2]))
+            return self._set_aside(f"{self._path.name} has an invalid value for {key}.")
+        return saved
+
+    def _set_aside(self, cause: str) -> dict[str, Any]:
+        kept = self._path.replace(self._path.with_suffix(f".damaged-{time.time_ns()}.json"))
+        self.problem = f"{cause} The default settings are in use, and the file was kept as {kept}."
+        return {}

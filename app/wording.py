@@ -1,0 +1,27 @@
+"""Small pieces of text that every front words in the same way."""
+
+from collections.abc import Iterable
+
+
+def size_text(count: float) -> str:
+    if count >= 1e9:
+        return f"{count / 1e9:.1f} GB"
+    if count >= 1e7:
+        return f"{count / 1e6:.0f} MB"
+    return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{count / 1e3:.0f} kB"
+
+
+def some_of(names: Iterable[str], limit: int = 3) -> str:
+    """List a few names, and count the rest."""
+    names = list(names)
+    rest = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + rest
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def well_formed(text: str) -> str:
+    """Replace lone surrogates, which a mis-decoded argument holds and UTF-8 cannot."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
