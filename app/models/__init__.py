@@ -1,0 +1,1 @@
+"""The model library: sources, downloads and checkpoint import."""

@@ -1,0 +1,130 @@
+"""A checkpoint's config.json as GGUF metadata. What llama.cpp would get wrong is refused."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from app.errors import UserError
+from app.formats.tensor_names import ARCHITECTURES
+from app.formats.tensors import Floats
+
+_USE_A_GGUF = "Add a GGUF of this model instead."
+_DEFAULT_CONTEXT = {"qwen2": 32768, "llama": 2048, "mistral": 131072}
+
+
+@dataclass(frozen=True)
+class Layout:
+    architecture: str
+    layers: int
+    head_size: int
+    tied: bool
+    shapes: dict[str, tuple[int, ...]]  # of each kind of weight, by its GGUF name within a layer
+    metadata: dict[str, Any]
+    rope_factors: Floats | None
+
+
+def read_layout(config: dict[str, Any]) -> Layout:
+    kind = str(config.get("model_type"))
+    if kind not in ARCHITECTURES:
+        raise UserError(
+            f"This checkpoint's architecture is {kind}, and Lorikeet imports "
+            f"{', '.join(ARCHITECTURES)}. {_USE_A_GGUF}"
+        )
+    if packing := config.get("quantization_config"):
+        method = packing.get("quant_method", "unnamed") if isinstance(packing, dict) else packing
+        raise UserError(
+            f"This checkpoint is already quantized ({method}), and Lorikeet imports only "
+            f"unquantized weights. {_USE_A_GGUF}"
+        )
+    if (activation := config.get("hidden_act", "silu")) not in ("silu", "swish"):
+        raise UserError(f"This checkpoint uses the {activation} activation, which cannot be run.")
+    try:
+        return _layout(kind, config)
+    except KeyError as error:
+        raise UserError(f"config.json has no {error.args[0]}. Get the file again.") from error
+    except (TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        raise UserError(f"config.json has an invalid value ({error}). Get it again.") from error
+
+
+def _layout(kind: str, config: dict[str, Any]) -> Layout:
+    def count(key: str, default: int | None = None) -> int:
+        value = int(config[key] if default is None else config.get(key) or default)
+        if not 0 < value < 2**31:
+            raise ValueError(f"{key} is {value}")
+        return value
+
+    width, inner, heads = (
+        count("hidden_size"),
+        count("intermediate_size"),
+        count("num_attention_heads"),
+    )
+    kv_heads, head_size = count("num_key_value_heads", heads), count("head_dim", width // heads)
+    context = count("max_position_embeddings", _DEFAULT_CONTEXT[kind])
+    rope, factors = _rope(config, head_size, context)
+    # llama.cpp attends to everything in these architectures, which is right only within the window.
+    if kind == "mistral" or config.get("use_sliding_window"):
+        context = min(context, int(config.get("sliding_window", 4096) or context))
+    own = {
+        "block_count": count("num_hidden_layers"),
+        "context_length": context,
+        "embedding_length": width,
+        "feed_forward_length": inner,
+        "vocab_size": count("vocab_size"),
+        "attention.head_count": heads,
+        "attention.head_count_kv": kv_heads,
+        "attention.key_length": head_size,
+        "attention.value_length": head_size,
+        "attention.layer_norm_rms_epsilon": float(config.get("rms_norm_eps", 1e-6)),
+        "rope.dimension_count": head_size,
+        **rope,
+    }
+    queries, keys, table = heads * head_size, kv_heads * head_size, (count("vocab_size"), width)
+    shapes: dict[str, tuple[int, ...]] = {
+        **dict.fromkeys(("token_embd", "output"), table),
+        **dict.fromkeys(("attn_norm", "ffn_norm", "output_norm"), (width,)),
+        **dict.fromkeys(("attn_k", "attn_v"), (keys, width)),
+        **dict.fromkeys(("ffn_gate", "ffn_up"), (inner, width)),
+        "attn_q": (queries, width),
+        "attn_output": (width, queries),
+        "ffn_down": (width, inner),
+    }
+    architecture = ARCHITECTURES[kind]
+    metadata = {f"{architecture}.{key}": value for key, value in own.items()}
+    tied = bool(config.get("tie_word_embeddings", False))
+    return Layout(
+        architecture, count("num_hidden_layers"), head_size, tied, shapes, metadata, factors
+    )
+
+
+def _rope(
+    config: dict[str, Any], head_size: int, context: int
+) -> tuple[dict[str, Any], Floats | None]:
+    # transformers 5 gathers these under rope_parameters.
+    rope = {**config, **(config.get("rope_parameters") or {}), **(config.get("rope_scaling") or {})}
+    base = float(rope.get("rope_theta") or 10000)
+    metadata: dict[str, Any] = {"rope.freq_base": base}
+    method = rope.get("rope_type") or rope.get("type") or "default"
+    unusual = [key for key in ("attention_factor", "mscale", "mscale_all_dim") if rope.get(key)]
+    usual = {"partial_rotary_factor": 1, "beta_fast": 32, "beta_slow": 1, "truncate": True}
+    unusual += [key for key, value in usual.items() if rope.get(key) not in (None, value)]
+    if unusual or method not in ("default", "dynamic", "linear", "yarn", "llama3"):
+        what = unusual[0] if unusual else f"{method} scaling"
+        raise UserError(f"This checkpoint's position encoding uses {what}. {_USE_A_GGUF}")
+    # Dynamic scaling starts only beyond the trained context, so it needs nothing here.
+    if method in ("linear", "yarn"):
+        metadata |= {"rope.scaling.type": method, "rope.scaling.factor": float(rope["factor"])}
+    if method == "yarn":
+        original = int(rope.get("original_max_position_embeddings") or context)
+        metadata["rope.scaling.original_context_length"] = original
+    return metadata, _llama3_factors(rope, base, head_size) if method == "llama3" else None
+
+
+def _llama3_factors(rope: dict[str, Any], base: float, head_size: int) -> Floats:
+    """Llama 3 slows the slow rotations by `factor`, leaves the fast ones, and blends between."""
+    frequencies = base ** -(np.arange(0, head_size, 2) / head_size)
+    turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
+    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+    untouched = np.clip((turns - low) / (high - low), 0, 1)
+    return np.asarray(1 / (untouched + (1 - untouched) / rope["factor"]), np.float32)

@@ -1,0 +1,72 @@
+"""What the library records about a model file, so that listing it opens nothing."""
+
+import hashlib
+import math
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict
+
+from app.errors import UserError
+from app.formats.gguf_file import Gguf
+from app.models import quants
+
+_SAMPLES, _SAMPLE_BYTES = 16, 4096
+
+
+class ModelFacts(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    fingerprint: str
+    stamps: list[tuple[int, int]]  # each file's size and modification time
+    own_name: str
+    architecture: str
+    quantization: str
+    parameters: int
+    context_length: int
+
+    @property
+    def size(self) -> int:
+        return sum(size for size, _ in self.stamps)
+
+
+def stamp(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+def facts_of(model: Gguf) -> ModelFacts:
+    _check_is_language_model(model)
+    stamps = [stamp(file) for file in model.files]
+    return ModelFacts(
+        fingerprint=_fingerprint(model, stamps),
+        stamps=stamps,
+        own_name=model.text("general.name"),
+        architecture=model.architecture,
+        quantization=quants.name_of(model.metadata.get("general.file_type")),
+        parameters=sum(math.prod(tensor.shape) for tensor in model.tensors.values()),
+        context_length=model.number("context_length"),
+    )
+
+
+def _check_is_language_model(model: Gguf) -> None:
+    name = model.files[0].name
+    if model.text("general.type") == "adapter":
+        raise UserError(f"{name} is an adapter, not a model. Add it as an adapter.")
+    if model.architecture == "clip" or model.text("general.type") == "mmproj":
+        raise UserError(f"{name} is a vision projector, not a model. Add the model beside it.")
+    if not model.tensors or not model.architecture or "tokenizer.ggml.tokens" not in model.metadata:
+        raise UserError(f"{name} lacks weights or a vocabulary, so it is not a language model.")
+    if model.metadata.get(f"{model.architecture}.attention.causal") is False:
+        raise UserError(f"{name} is an embedding or diffusion model. Choose a chat model.")
+
+
+def _fingerprint(model: Gguf, stamps: list[tuple[int, int]]) -> str:
+    """Identify the content without reading gigabytes of it."""
+    digest = hashlib.sha256(repr(stamps).encode())
+    for path, (size, _) in zip(model.files, stamps, strict=True):
+        with path.open("rb") as file:
+            digest.update(file.read(model.header_size if path == model.files[0] else 0))
+            for sample in range(1, _SAMPLES + 1):
+                file.seek(max(size * sample // _SAMPLES - _SAMPLE_BYTES, 0))
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()

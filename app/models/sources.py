@@ -1,0 +1,67 @@
+"""Telling what a user meant by a source: a path, a hub id or a pasted hub address."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from app.errors import UserError
+
+_HUB_HOSTS = ("huggingface.co", "www.huggingface.co", "hf.co")
+_HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*?)(?::(?P<quant>[\w.-]+))?", re.ASCII)
+_FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".json", ".zip")
+
+
+@dataclass(frozen=True)
+class HubSource:
+    repo: str
+    quant: str | None = None
+    revision: str | None = None
+    path: str = ""  # a file or folder inside the repository
+
+    def __str__(self) -> str:
+        place = "/".join(filter(None, (self.repo, self.path)))
+        return place + (f"@{self.revision}" if self.revision else "")
+
+
+def parse_source(text: str | Path) -> Path | HubSource:
+    if isinstance(text, str) and not os.path.exists(text):  # noqa: PTH110 - never raises
+        text = text.strip().strip("\"'")  # "Copy as path" on Windows adds the quotes.
+        if not text:
+            raise UserError("Give a file, a folder, or a hub id such as owner/repository.")
+        if re.match(r"https?://", text, re.IGNORECASE) or text.split("/")[0] in _HUB_HOSTS:
+            return _parse_address(text)
+        match = _HUB_ID.fullmatch(text)
+        if match and not Path(text).exists() and not text.lower().endswith(_FILE_SUFFIXES):
+            return HubSource(match["repo"], match["quant"])
+    # Links are kept: in a Hugging Face cache they carry the names, and shards find each other by name.
+    path = Path(os.path.abspath(os.path.expanduser(text)))  # noqa: PTH100, PTH111
+    if not os.path.exists(path):  # noqa: PTH110
+        raise UserError(
+            f"There is no file or folder at {path}. "
+            "Check the path, or give a hub id such as owner/repository."
+        )
+    return path
+
+
+def _parse_address(text: str) -> HubSource:
+    wrong = UserError(
+        f"{text} is not the address of a model on Hugging Face. Paste the address of its page "
+        "there, or download the file and add it from disk."
+    )
+    try:
+        address = urlsplit(text if "://" in text else f"https://{text}")
+    except ValueError as error:
+        raise wrong from error
+    parts = [unquote(part) for part in address.path.split("/") if part]
+    match = _HUB_ID.fullmatch("/".join(parts[:2]))
+    mirror = urlsplit(os.environ.get("HF_ENDPOINT", "")).hostname
+    if not match or address.hostname not in (*_HUB_HOSTS, mirror):
+        raise wrong
+    if parts[0] in ("datasets", "spaces", "collections"):
+        raise wrong
+    if len(parts) >= 4 and parts[2] in ("tree", "blob", "resolve"):
+        revision = None if parts[3] == "main" else parts[3]
+        return HubSource(match["repo"], None, revision, "/".join(parts[4:]))
+    return HubSource(match["repo"], match["quant"])
