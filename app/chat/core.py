@@ -1,0 +1,90 @@
+"""Everything that a front needs, opened on one data folder."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Self
+
+from app.adapters.library import Adapter, AdapterLibrary
+from app.chat.records import Message, VoiceChoice
+from app.chat.reply import Reply, Request, Writer
+from app.chat.speaker import Speakers
+from app.chat.store import ConversationStore
+from app.chat.turns import Turn
+from app.database import Database
+from app.engine.client import Engine
+from app.models.catalogue import read_catalogue
+from app.models.library import Model, ModelLibrary
+from app.paths import RESOURCES, Paths
+from app.progress import Progress
+from app.settings import SettingsFile
+
+_SAVE_EVERY_SECONDS = 0.5
+_TOUR_ADAPTERS = ("pirate", "json", "shout")
+
+
+def is_in_prompt(message: Message) -> bool:
+    """A reply that failed before it said anything is no turn of the conversation."""
+    return message.role != "assistant" or bool(message.content.strip())
+
+
+class Core:
+    def __init__(self, paths: Paths) -> None:
+        self.paths = paths
+        self.settings = SettingsFile(paths.settings)
+        self._database = Database(paths.database)
+        self.models = ModelLibrary(self._database, paths)
+        self.adapters = AdapterLibrary(self._database, paths, self.models)
+        self.conversations = ConversationStore(self._database)
+        self.engine = Engine()
+        self.speakers = Speakers(self.models, self.adapters, self.engine)
+        self.writer = Writer(self.speakers, self.engine)
+
+    def request(self, history: Sequence[Message], voice: VoiceChoice) -> Request:
+        """Freeze a branch of a conversation, with the settings as they are now."""
+        settings = self.settings.load()
+        turns = tuple(Turn(m.role, m.content) for m in history if is_in_prompt(m))
+        return Request(turns, voice, settings.engine.with_environment(), settings.sampling)
+
+    def write_into(
+        self,
+        message: Message,
+        request: Request,
+        progress: Progress,
+        on_change: Callable[[Message], None],
+    ) -> Message:
+        """Write a reply into a stored message, saving as it goes so that a crash loses little."""
+        saved_at = 0.0
+
+        def record(reply: Reply) -> None:
+            nonlocal message, saved_at
+            message = replace(
+                message, content=reply.content, reasoning=reply.reasoning, details=reply.details
+            )
+            on_change(message)
+            if (
+                reply.details.ending != "writing"
+                or time.monotonic() > saved_at + _SAVE_EVERY_SECONDS
+            ):
+                self.conversations.save_reply(message)
+                saved_at = time.monotonic()
+
+        record(self.writer.write(request, progress, record))
+        return message
+
+    def add_tour(self, progress: Progress) -> tuple[Model, list[Adapter]]:
+        """Fetch the small model that the sample adapters were trained on, and add them."""
+        model = self.models.add(read_catalogue().tour.source, progress)
+        folders = (RESOURCES / "samples" / name for name in _TOUR_ADAPTERS)
+        return model, [self.adapters.add(folder, progress, models=[model]) for folder in folders]
+
+    def close(self) -> None:
+        self.engine.unload()
+        self.speakers.templates.close()
+        self._database.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

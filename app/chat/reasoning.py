@@ -1,0 +1,57 @@
+"""Telling a model's reasoning from its answer, as the reply streams."""
+
+from app.engine.text_stream import undecided_tail
+
+TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+
+
+class ReasoningParser:
+    """Reasoning counts only at the start of a reply, which the prompt itself may have opened."""
+
+    def __init__(self, prompt: str) -> None:
+        tail = prompt.rstrip()
+        self._closer = next((close for open_, close in TAGS if tail.endswith(open_)), None)
+        self._undecided = self._closer is None
+        self._trimming = self._closer is not None
+        self._held = ""
+
+    def feed(self, text: str) -> tuple[str, str]:
+        """Return the (reasoning, answer) that `text` adds."""
+        self._held += text
+        if self._undecided and not self._decide():
+            return "", ""
+        reasoning = ""
+        if self._closer:
+            self._trim()
+            reasoning, closed, rest = self._held.partition(self._closer)
+            if not closed:
+                ready = len(reasoning) - undecided_tail(reasoning, [self._closer])
+                ready = len(reasoning[:ready].rstrip())
+                self._held = reasoning[ready:]
+                return reasoning[:ready], ""
+            self._closer, self._held, self._trimming = None, rest, True
+        self._trim()
+        answer, self._held = self._held, ""
+        return reasoning.rstrip(), answer
+
+    def flush(self) -> tuple[str, str]:
+        held, self._held = self._held, ""
+        return (held.rstrip(), "") if self._closer else ("", held)
+
+    def _decide(self) -> bool:
+        start = self._held.lstrip()
+        for opener, closer in TAGS:
+            if start.startswith(opener):
+                self._closer, self._held, self._trimming = closer, start[len(opener) :], True
+                break
+        else:
+            if any(opener.startswith(start) for opener, _ in TAGS):
+                return False
+        self._undecided = False
+        return True
+
+    def _trim(self) -> None:
+        """Drop the blank lines that follow a tag."""
+        if self._trimming:
+            self._held = self._held.lstrip()
+            self._trimming = not self._held

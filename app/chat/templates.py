@@ -1,0 +1,160 @@
+"""Choosing a chat template that works, and rendering a conversation with it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from app.chat.sandbox import Sandbox, TemplateFailed, TemplateOverran
+from app.chat.turns import Turn, joined, without_system
+from app.engine.events import Vocabulary
+from app.errors import UserError
+from app.files import check_not_placeholder, read_json, read_text
+from app.paths import RESOURCES
+from app.progress import Progress
+
+# Each built-in template, with the token whose presence in a vocabulary suggests it.
+BUILT_IN = {
+    "llama3": "<|start_header_id|>",
+    "gemma": "<start_of_turn>",
+    "phi3": "<|assistant|>",
+    "chatml": "<|im_start|>",
+    "mistral": "[INST]",
+    "plain": "",
+}
+# For when a built-in template is used on a model that has no token to end a turn with.
+_STOPS = {"chatml": ("<|im_end|>",), "plain": ("\nUser:",)}
+_SYSTEM, _USER = Turn("system", "Sys7em probe"), Turn("user", "Us3r probe")
+_DIALOGUE = [_SYSTEM, _USER, Turn("assistant", "Reply"), _USER]
+
+
+@dataclass(frozen=True)
+class Template:
+    source: str
+    named: tuple[tuple[str, str], ...]  # the text of bos, eos and so on
+    stops: tuple[str, ...] = ()
+    wants_parts: bool = False  # content must be a list of typed parts
+    drops_system: bool = False
+    sample: str = ""  # a short dialogue in it, which shows what marks a turn
+
+
+def read_template(choice: str) -> str:
+    """Return what to store for a user's choice: a built-in's name, or a file's template."""
+    if choice.lower() in BUILT_IN:
+        return choice.lower()
+    path = Path(choice).expanduser()
+    if not path.is_file():
+        raise UserError(f"{choice} is neither a file nor one of {', '.join(BUILT_IN)}.")
+    check_not_placeholder(path)
+    if path.suffix.lower() != ".json":
+        return read_text(path)
+    if not isinstance(template := read_json(path).get("chat_template"), str):
+        raise UserError(f"{path.name} has no chat_template. Give the .jinja file instead.")
+    return template
+
+
+class Templates:
+    def __init__(self) -> None:
+        self._sandbox = Sandbox()
+        self._examined: dict[Template, Template | str] = {}
+
+    def choose(
+        self,
+        candidates: Sequence[tuple[str, str | None]],
+        vocabulary: Vocabulary,
+        named: Mapping[str, str],
+        progress: Progress,
+    ) -> tuple[Template, str | None]:
+        """Return the first (description, template) that works, and a note on any that did not."""
+        special = vocabulary.control.keys() | vocabulary.user_defined.keys() | {""}
+        fallback = next(name for name, token in BUILT_IN.items() if token in special)
+        faults = []
+        for owner, source in [*candidates, (f"the built-in {fallback} template", fallback)]:
+            if source is None:
+                continue
+            examined = self._examine(_template(source, named, vocabulary.wants_bos), progress)
+            if isinstance(examined, str):
+                faults.append(f"{owner[0].upper()}{owner[1:]} does not work ({examined}).")
+                continue
+            if not any(source for _, source in candidates):
+                faults.append("This model has no chat template.")
+            note = f"{' '.join(faults)} Using {owner} instead." if faults else None
+            return examined, note
+        raise UserError(" ".join(faults))
+
+    def check(self, source: str) -> None:
+        """Refuse a template that the user chose, now rather than at the next reply."""
+        template = _template(source, {"bos": "<s>", "eos": "</s>"}, wants_bos=False)
+        if isinstance(fault := self._examine(template, Progress()), str):
+            raise UserError(f"That template does not work ({fault}). Correct it and try again.")
+
+    def _examine(self, template: Template, progress: Progress) -> Template | str:
+        """Learn a template's ways from short conversations, or say why it is of no use."""
+        if template not in self._examined:
+            try:
+                self._examined[template] = self._probed(template, progress)
+            except TemplateFailed as error:
+                self._examined[template] = str(error)
+        return self._examined[template]
+
+    def _probed(self, template: Template, progress: Progress) -> Template:
+        fault = TemplateFailed("it leaves the user's message out")
+        for form in (template, replace(template, wants_parts=True)):
+            try:
+                if _USER.content in self._render(form, [_USER], progress):
+                    break
+            except TemplateOverran:
+                raise
+            except TemplateFailed as error:
+                fault = fault if form.wants_parts else error
+        else:
+            raise fault
+        try:
+            sample = self._render(form, _DIALOGUE, progress)
+        except TemplateOverran:
+            raise
+        except TemplateFailed:
+            sample = self._render(form, [_USER], progress)
+        return replace(form, sample=sample, drops_system=_SYSTEM.content not in sample)
+
+    def render(self, template: Template, turns: Sequence[Turn], progress: Progress) -> str:
+        """Render the turns as they are if the template lets us, and reshaped if it must be."""
+        turns = without_system(turns) if template.drops_system else turns
+        shapes = dict.fromkeys(map(tuple, (turns, joined(turns), joined(without_system(turns)))))
+        fault = None
+        for shape in shapes:
+            try:
+                return self._render(template, shape, progress)
+            except TemplateFailed as error:
+                fault = error
+                if isinstance(error, TemplateOverran):
+                    break
+        raise UserError(
+            f"The chat template failed on this conversation ({fault}). "
+            "Choose another for this model, in the library or with `lorikeet model template`."
+        )
+
+    def _render(self, template: Template, turns: Sequence[Turn], progress: Progress) -> str:
+        def content(text: str) -> Any:
+            return [{"type": "text", "text": text}] if template.wants_parts else text
+
+        variables = {
+            **{f"{role}_token": text for role, text in template.named},
+            "messages": [{"role": turn.role, "content": content(turn.content)} for turn in turns],
+            "add_generation_prompt": True,
+            "tools": None,
+            "documents": None,
+        }
+        return self._sandbox.render(template.source, variables, progress)
+
+    def close(self) -> None:
+        self._sandbox.close()
+
+
+def _template(source: str, named: Mapping[str, str], wants_bos: bool) -> Template:
+    """A model's own template writes BOS if it wants one, as transformers expects. Ours do not."""
+    stops = _STOPS.get(source, ())
+    if source in BUILT_IN:
+        text = read_text(RESOURCES / "templates" / f"{source}.jinja")
+        source = ("{{ bos_token }}" if wants_bos else "") + text
+    return Template(source, tuple(sorted(named.items())), stops)

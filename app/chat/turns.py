@@ -1,0 +1,30 @@
+"""A conversation as a template sees it, and the reshapings that strict templates need."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+
+@dataclass(frozen=True)
+class Turn:
+    role: str
+    content: str
+
+
+def joined(turns: Sequence[Turn]) -> list[Turn]:
+    """Make one turn of each run of turns with the same role."""
+    return [
+        Turn(role, "\n\n".join(turn.content for turn in run))
+        for role, run in groupby(turns, lambda turn: turn.role)
+    ]
+
+
+def without_system(turns: Sequence[Turn]) -> list[Turn]:
+    """Fold system text into the user's turn that follows it."""
+    folded: list[Turn] = []
+    for previous, turn in zip([None, *turns], turns, strict=False):
+        if previous and previous.role == "system" and turn.role != "assistant":
+            folded[-1] = Turn("user", f"{folded[-1].content}\n\n{turn.content}")
+        else:
+            folded.append(Turn("user", turn.content) if turn.role == "system" else turn)
+    return folded

@@ -1,0 +1,107 @@
+"""`lorikeet ask`."""
+
+import sys
+from typing import Any
+
+import click
+
+from app.chat.completion import chat_completion
+from app.chat.records import VoiceChoice
+from app.chat.reply import Reply, Request
+from app.chat.templates import read_template
+from app.chat.turns import Turn
+from app.cli import options
+from app.cli.console import ProgressDisplay, inert, json_option, open_core, print_json, say
+from app.engine.client import Engine
+from app.errors import UserError
+from app.files import decode_text
+
+
+@click.command()
+@click.argument("prompt", required=False)
+@click.option("--model", "model_name", metavar="NAME", required=True, help="The base model.")
+@click.option("--adapter", "adapters", metavar="NAME[:STRENGTH]", multiple=True, help="Repeatable.")
+@click.option("--system", help="A system prompt.")
+@click.option("--template", metavar="FILE|NAME", help="Use this chat template.")
+@options.sampling_options
+@json_option
+@click.option(
+    "--top-logprobs",
+    type=click.IntRange(min=0),
+    metavar="N",
+    help="With --json, the N likeliest tokens at each step.",
+)
+@options.engine_options
+def ask(
+    prompt: str | None,
+    model_name: str,
+    adapters: tuple[str, ...],
+    system: str | None,
+    template: str | None,
+    as_json: bool,
+    top_logprobs: int | None,
+    **flags: Any,
+) -> None:
+    """Stream one reply. Without PROMPT, reads it from standard input."""
+    if top_logprobs is not None and not as_json:
+        raise click.UsageError("--top-logprobs needs --json.")
+    with open_core() as core, ProgressDisplay(quiet=True) as display:
+        model = core.models.named(model_name)
+        voice = VoiceChoice(model_id=model.id, adapters=options.adapter_choices(core, adapters))
+        engine, sampling = options.engine_settings(core, flags), options.sampling(core, flags)
+        if template is not None:
+            template = read_template(template)
+            core.speakers.templates.check(template)
+        turns = [Turn("system", system)] if system is not None else []
+        turns.append(Turn("user", _message(prompt)))
+        request = Request(tuple(turns), voice, engine, sampling, template, top_logprobs)
+        printer = _Printer(display, core.engine, streaming=not as_json)
+        reply = core.writer.write(request, display.progress, printer.show)
+    if not as_json and (reply.content or not reply.details.error):
+        print()
+    if reply.details.error:
+        raise UserError(reply.details.error)
+    if reply.details.ending == "context_full":
+        say("Note: the reply ends here because the context is full. Raise it with --context.")
+    if as_json:
+        print_json(chat_completion(reply, with_logprobs=top_logprobs is not None))
+
+
+def _message(prompt: str | None) -> str:
+    if prompt is None:
+        if sys.stdin.isatty():
+            say("Type the prompt, then end it with Ctrl+D (Ctrl+Z and Enter on Windows).")
+        # The last line's ending is the file's or the shell's, and no part of the question.
+        prompt = decode_text(sys.stdin.buffer.read(), "Standard input").removesuffix("\n")
+    if not prompt.strip():
+        raise UserError("The prompt is empty. Give it as an argument, or on standard input.")
+    return prompt
+
+
+class _Printer:
+    """Prints what a reply has gained: its answer to standard output, the rest to standard error."""
+
+    def __init__(self, display: ProgressDisplay, engine: Engine, *, streaming: bool) -> None:
+        self._display = display
+        self._engine = engine
+        self._streaming = streaming
+        self._on_terminal = sys.stdout.isatty()
+        self._said: set[str] = set()
+        self._reasoning = self._content = 0
+
+    def show(self, reply: Reply) -> None:
+        loaded = self._engine.loaded
+        for note in (*(loaded.notes if loaded else ()), *reply.details.notes):
+            if note not in self._said:
+                self._display.hide()
+                self._said.add(note)
+                say(f"Note: {note}")
+        reasoning, content = reply.reasoning[self._reasoning :], reply.content[self._content :]
+        if not (self._streaming and (reasoning or content)):
+            return
+        self._display.hide()
+        if content and reply.reasoning and not self._content:
+            reasoning += "\n\n"
+        print(inert(reasoning), end="", file=sys.stderr, flush=True)
+        print(inert(content) if self._on_terminal else content, end="", flush=True)
+        self._reasoning, self._content = len(reply.reasoning), len(reply.content)

@@ -1,0 +1,79 @@
+"""The options that choose a voice and set up the engine, shared by the commands that generate."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import click
+
+from app.chat.core import Core
+from app.chat.records import AdapterChoice
+from app.errors import UserError
+from app.models import names
+from app.settings import EngineSettings, Sampling, engine_variables
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+_MAX_STRENGTH = 1e6
+
+
+def _all_of(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+def engine_options(command: Command) -> Command:
+    return _all_of(
+        click.option("--gpu-layers", metavar="auto|N", help="Layers to put on the GPU."),
+        click.option("--flash-attn", metavar="auto|on|off", help="Flash attention."),
+        click.option("--context", metavar="auto|N", help="Context size, in tokens."),
+        click.option("--threads", metavar="auto|N", help="CPU threads."),
+    )(command)
+
+
+def sampling_options(command: Command) -> Command:
+    return _all_of(
+        click.option("--temperature", type=float, metavar="T", help="0 is greedy."),
+        click.option("--top-k", type=int, metavar="N", help="0 is off."),
+        click.option("--top-p", type=float, metavar="P", help="1 is off."),
+        click.option("--min-p", type=float, metavar="P", help="0 is off."),
+        click.option("--repeat-penalty", type=float, metavar="X", help="1 is off."),
+        click.option("--repeat-last-n", type=int, metavar="N", help="The penalty's window."),
+        click.option("--seed", type=int, metavar="N", help="Makes sampling repeatable."),
+        click.option("--stop", multiple=True, help="End the reply at this text. Repeatable."),
+        click.option("--max-tokens", type=int, metavar="N", help="The longest reply."),
+    )(command)
+
+
+def engine_settings(core: Core, flags: Mapping[str, Any]) -> EngineSettings:
+    """A flag beats a variable, which beats the saved setting."""
+    given = {key: flags[key] for key in EngineSettings.model_fields if flags[key] is not None}
+    variables = {key: value for key, value in engine_variables().items() if key not in given}
+    settings = core.settings.load().engine.changed(variables, shown_as="LORIKEET_{variable}")
+    return settings.changed(given, shown_as="--{flag}")
+
+
+def sampling(core: Core, flags: Mapping[str, Any]) -> Sampling:
+    given = {key: flags[key] for key in Sampling.model_fields if flags[key] != ()}
+    return core.settings.load().sampling.changed(given, shown_as="--{flag}")
+
+
+def adapter_choices(core: Core, specifications: Sequence[str]) -> tuple[AdapterChoice, ...]:
+    """Read each NAME[:STRENGTH]. A name may have colons of its own."""
+    adapters = core.adapters.all()
+
+    def choice(text: str) -> AdapterChoice:
+        name, colon, strength = text.rpartition(":")
+        if not colon or any(names.same(adapter.name, text) for adapter in adapters):
+            name, strength = text, "1"
+        adapter = names.find(name, adapters, "adapter")
+        try:
+            if abs(float(strength)) < _MAX_STRENGTH:
+                return AdapterChoice(id=adapter.id, strength=float(strength))
+        except ValueError:
+            pass
+        raise UserError(f"The strength in {text} must be a number, as in {adapter.name}:0.8.")
+
+    return tuple(map(choice, specifications))
