@@ -20,8 +20,8 @@ class Fit:
 
 def judge(adapter: AdapterFacts, model: Model, header: Gguf) -> Fit:
     if reason := _misfit(adapter, header):
-        made_for = f"It was made for {adapter.base}" if adapter.base else "It does not fit"
-        return Fit(problem=f"{made_for}: {reason}.")
+        made_for = f"It was made for {adapter.base or 'another model'}"
+        return Fit(problem=f"{made_for}, and {reason}.")
     if adapter.base and not _is_same_model(adapter.base, model):
         return Fit(
             note=f"was trained on {adapter.base}, and this model is {model.name}. "
@@ -32,20 +32,19 @@ def judge(adapter: AdapterFacts, model: Model, header: Gguf) -> Fit:
 
 def _misfit(adapter: AdapterFacts, header: Gguf) -> str | None:
     if header.architecture not in ARCHITECTURES.values():
-        return f"this model is {header.architecture}, and adapters run on qwen2, llama and Mistral"
+        return f"adapters run on qwen2, llama and Mistral, while this is {header.architecture}"
     if adapter.architecture not in (None, header.architecture):
         return f"it is for the {adapter.architecture} architecture, not {header.architecture}"
     for module, (rows, columns) in adapter.shapes.items():
         if module in (EMBEDDING, HEAD) and f"{HEAD}.weight" not in header.tensors:
-            return (
-                "it changes the embedding or the head alone, and this model ties the two together"
-            )
+            return "it changes only one of the embedding and the head, which this model ties"
         tensor = header.tensors.get(f"{module}.weight")
         if tensor is None:
             return f"this model has no {module}"
         wanted = (columns, rows) if module == EMBEDDING else (rows, columns)
         if tensor.shape != wanted:
-            return f"its {module} is {_size(wanted)}, and this model's is {_size(tensor.shape)}"
+            sizes = f"{module} is {_size(tensor.shape)}, not {_size(wanted)}"
+            return f"this model has another shape ({sizes})"
     return None
 
 

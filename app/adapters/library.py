@@ -73,7 +73,7 @@ class AdapterLibrary:
         name: str | None = None,
         models: Sequence[Model] = (),
     ) -> Adapter:
-        """Add an adapter. If `models` are given, it must run on one of them, the earlier the better.
+        """Add an adapter. If `models` are given, it must run on the first of them that it fits.
 
         Adding from the same place again makes a new version of the same entry.
         """

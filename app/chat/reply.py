@@ -30,7 +30,7 @@ class Request:
 
 @dataclass
 class Reply:
-    """Grows while it is written. It always ends finished, cancelled or failed, and keeps its text."""
+    """Grows as it is written. It ends finished, cancelled or failed, and keeps its text."""
 
     content: str = ""
     reasoning: str = ""
@@ -80,12 +80,14 @@ class Writer:
         reply.note(left_out=left_out, notes=speaker.notes)
         changed(reply)
 
+        options = sampling.model_dump()
+        options["stop"] += speaker.template.stops
         job = Generate(
             voice=speaker.voice,
             prompt=(Tokens(prompt.ids),),
             end_tokens=speaker.end_tokens,
             top_logprobs=request.top_logprobs,
-            **sampling.model_dump() | {"stop": sampling.stop + speaker.template.stops},
+            **options,
         )
         parser = ReasoningParser(prompt.text)
         for event in self._engine.run(job, progress):

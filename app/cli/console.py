@@ -49,7 +49,7 @@ def open_core() -> Iterator[Core]:
 
 
 class ProgressDisplay:
-    """A bar on a terminal. Elsewhere, a line for each stage and every few seconds, unless `quiet`."""
+    """A bar on a terminal. Elsewhere, a line now and then, unless `quiet`."""
 
     def __init__(self, *, quiet: bool = False) -> None:
         self.progress = Progress(self._show)

@@ -40,9 +40,10 @@ class AdapterPool:
 
     def _load(self, voice: Voice) -> dict[int, float]:
         for adapter in voice.adapters:
-            self._held[adapter.digest] = self._held.pop(adapter.digest, None) or _Held(
-                self._model.load_adapter(adapter.path), adapter.path.stat().st_size
-            )
+            held = self._held.pop(adapter.digest, None)
+            if held is None:
+                held = _Held(self._model.load_adapter(adapter.path), adapter.path.stat().st_size)
+            self._held[adapter.digest] = held
         return {self._held[a.digest].handle: a.strength for a in voice.adapters}
 
     def _evict(self, voice: Voice, budget: int) -> None:

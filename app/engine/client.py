@@ -90,7 +90,7 @@ class Engine:
             self.on_death(message)
 
     def run(self, job: Job, progress: Progress) -> Iterator[Event]:
-        """Yield a job's events. Cancelling `progress` stops it, and so does closing the iterator."""
+        """Yield a job's events. Cancelling `progress` stops it, as does closing the iterator."""
         running = self._running
         return running.process.events(job, progress) if running else iter([Failed(_NOT_RUNNING)])
 

@@ -95,7 +95,7 @@ class Build:
 
     @property
     def gpus(self) -> list[Device]:
-        """The devices that take layers. As in llama.cpp, a separate card displaces a built-in one."""
+        """The devices that take layers. As in llama.cpp, a card displaces a built-in GPU."""
         separate = [d for d in self.devices if d.kind == "gpu"]
         return separate or [d for d in self.devices if d.kind == "integrated gpu"]
 

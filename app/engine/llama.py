@@ -250,7 +250,7 @@ class Context:
             raise UserError("This model does not write text token by token. Choose a chat model.")
         self._batch = c.llama_batch_ext_init(self._handle)
         self._abort = c.ggml_abort_callback(lambda _: should_abort())
-        self._no_abort = ctypes.cast(None, c.ggml_abort_callback)
+        self._no_abort = ctypes.cast(0, c.ggml_abort_callback)
 
     def set_adapters(self, strengths: dict[int, float]) -> None:
         pointer = c.llama_adapter_lora_p_ctypes
@@ -289,7 +289,8 @@ class Context:
     def logits(self, index: int) -> Floats:
         """Return a view that is good until the next decode."""
         address = ctypes.addressof(c.llama_get_logits_ith(self._handle, index).contents)
-        return np.frombuffer((ctypes.c_float * self._vocab_size).from_address(address), np.float32)
+        row: Any = (ctypes.c_float * self._vocab_size).from_address(address)
+        return np.frombuffer(row, np.float32)
 
     def held(self, slot: int) -> range:
         """Return the positions that a slot really holds."""

@@ -21,6 +21,7 @@ from app.formats.tensors import Floats
 from app.wording import some_of
 
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_BLOCKS = {int(kind): sizes for kind, sizes in GGML_QUANT_SIZES.items()}
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
 _OLD_MODEL_MAGICS = (b"lmgg", b"fmgg", b"tjgg")
@@ -196,7 +197,7 @@ def _parse(path: Path, cursor: _Cursor, file_size: int) -> Gguf:
     tensors = {}
     for (name, shape, kind, offset), next_offset in zip(entries, ends, strict=False):
         # llama.cpp gains types before the gguf package does; such a tensor fills its gap.
-        block, block_size = GGML_QUANT_SIZES.get(kind, (0, 0))
+        block, block_size = _BLOCKS.get(kind, (0, 0))
         size = math.prod(shape) // block * block_size if block else max(next_offset - offset, 1)
         if start + offset + size > file_size:
             raise EOFError

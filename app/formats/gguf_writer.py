@@ -37,7 +37,7 @@ class TensorPlan:
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape) * np.dtype(_DTYPES[self.kind]).itemsize
+        return math.prod(self.shape) * int(np.dtype(_DTYPES[self.kind]).itemsize)
 
 
 def write_gguf(

@@ -97,9 +97,9 @@ def _refusal(repo: str, error: errors.HfHubHTTPError) -> str:
     if isinstance(error, errors.RevisionNotFoundError):
         return f"{repo} has no such revision. Check the address."
     if isinstance(error, errors.RepositoryNotFoundError) or status == 404:
-        return f"{repo} was not found on disk or on the hub. Check the name; if it is private, {token}."
+        return f"{repo} was not found on disk or on the hub. Check its name. If private, {token}."
     if status == 401:
         return f"The hub did not accept your sign-in for {repo} (401). Check or unset HF_TOKEN."
     if status == 403:
-        return f"The hub, or a proxy before it, refused access to {repo} (403). If it is private, {token}."
+        return f"The hub or a proxy refused access to {repo} (403). If it is private, {token}."
     return f"The hub could not serve {repo} just now ({status}). Try again in a few minutes."

@@ -35,7 +35,7 @@ def parse_source(text: str | Path) -> Path | HubSource:
         match = _HUB_ID.fullmatch(text)
         if match and not Path(text).exists() and not text.lower().endswith(_FILE_SUFFIXES):
             return HubSource(match["repo"], match["quant"])
-    # Links are kept: in a Hugging Face cache they carry the names, and shards find each other by name.
+    # Links are not followed: in a Hugging Face cache, only they have the files' real names.
     path = Path(os.path.abspath(os.path.expanduser(text)))  # noqa: PTH100, PTH111
     if not os.path.exists(path):  # noqa: PTH110
         raise UserError(

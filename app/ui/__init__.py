@@ -1,0 +1,1 @@
+"""The window. Widgets show state and call actions; the objects in `state` decide."""

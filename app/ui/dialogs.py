@@ -1,0 +1,78 @@
+"""The few dialogs. Each is opened with `open()`, since a nested event loop would stall asyncio."""
+
+from collections.abc import Callable
+
+from PySide6.QtCore import Qt
+from PySide6.QtWidgets import QDialog, QFileDialog, QLineEdit, QWidget
+
+from app.ui.state.library import Kind, LibraryState
+from app.ui.widgets import STRETCH, Button, Item, column, label, row
+
+_WORDING = {
+    "model": (
+        "Add a model",
+        "A GGUF file, which is used where it is, or a safetensors checkpoint, which is converted.",
+        "Qwen/Qwen2.5-1.5B-Instruct-GGUF:Q4_K_M",
+    ),
+    "adapter": (
+        "Add an adapter",
+        "The folder that PEFT, Unsloth or axolotl wrote, just as it is, or a GGUF adapter.",
+        "owner/repository",
+    ),
+}
+
+
+def pick(parent: QWidget, title: str, chosen: Callable[[str], object], *, folder: bool) -> None:
+    dialog = QFileDialog(parent, title)
+    dialog.setFileMode(dialog.FileMode.Directory if folder else dialog.FileMode.ExistingFile)
+    dialog.setAttribute(Qt.WidgetAttribute.WA_DeleteOnClose)
+    dialog.fileSelected.connect(chosen)
+    dialog.open()
+
+
+class _Dialog(QDialog):
+    def __init__(self, parent: QWidget, title: str, verb: str, *body: Item) -> None:
+        super().__init__(parent.window())
+        self.setAttribute(Qt.WidgetAttribute.WA_DeleteOnClose)
+        self.setWindowTitle(title)
+        self.setFixedWidth(500)
+        self.confirm = Button(verb, self.accept, "primary")
+        self.confirm.setDefault(True)
+        buttons = row(STRETCH, Button("Cancel", self.reject), self.confirm)
+        heading = label(title, "title", wrap=True)
+        self.setLayout(column(heading, *body, 8, buttons, spacing=12, margins=24))
+
+
+class ConfirmDialog(_Dialog):
+    def __init__(
+        self, parent: QWidget, title: str, text: str, verb: str, action: Callable[[], object]
+    ) -> None:
+        super().__init__(parent, title, verb, label(text, "muted", wrap=True))
+        self.accepted.connect(action)
+
+
+class AddDialog(_Dialog):
+    def __init__(self, library: LibraryState, kind: Kind, parent: QWidget) -> None:
+        title, explanation, example = _WORDING[kind]
+        source = QLineEdit(placeholderText=example)
+        source.setAccessibleName("Hub id, address or path")
+
+        def browse(*, folder: bool) -> None:
+            pick(self, title, take, folder=folder)
+
+        def take(path: str) -> None:
+            source.setText(path)
+            self.accept()
+
+        pickers = row(
+            Button("Choose a folder…", lambda: browse(folder=True), icon="folder"),
+            Button("Choose a file…", lambda: browse(folder=False), icon="file"),
+        )
+        caption = label("Or give a Hugging Face id, an address or a path", "small")
+        body = (label(explanation, "muted", wrap=True), pickers, column(4, caption, source))
+        super().__init__(parent, title, "Add", *body)
+        self.source = source
+        self.confirm.setEnabled(False)
+        source.textChanged.connect(lambda text: self.confirm.setEnabled(bool(text.strip())))
+        self.accepted.connect(lambda: library.add(source.text(), kind))
+        source.setFocus()

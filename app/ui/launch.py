@@ -1,0 +1,101 @@
+"""Starting the application, and ending it in good order."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import AsyncIterator, Callable, Coroutine
+from typing import Any, TypeVar
+
+import qasync
+
+# isort: off - qasync uses whichever Qt binding is already imported.
+from PySide6.QtWidgets import QApplication
+
+# isort: on
+from app.chat.core import Core
+from app.errors import UserError
+from app.paths import Paths
+from app.ui import theme
+from app.ui.state.workspace import Workspace
+from app.ui.window import Window
+
+T = TypeVar("T")
+
+
+def has_display() -> bool:
+    chosen = any(os.environ.get(v) for v in ("DISPLAY", "WAYLAND_DISPLAY", "QT_QPA_PLATFORM"))
+    return sys.platform != "linux" or chosen
+
+
+def _application() -> QApplication:
+    existing = QApplication.instance()
+    application = existing if isinstance(existing, QApplication) else QApplication(["lorikeet"])
+    application.setApplicationName("Lorikeet")
+    # Otherwise the loop would stop with the window, before replies are saved.
+    application.setQuitOnLastWindowClosed(False)
+    return application
+
+
+def run(main: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    """Run a coroutine on Qt's event loop."""
+    if not has_display():
+        raise UserError(
+            "There is no display to open the window on. Run this on a desktop, "
+            "or see `lorikeet --help` for the commands that need none."
+        )
+    with qasync.QEventLoop(_application()) as loop:
+        result: T = loop.run_until_complete(main())
+    return result
+
+
+@contextlib.asynccontextmanager
+async def opened(paths: Paths) -> AsyncIterator[Window]:
+    """Show the window on a data folder for as long as the block lasts."""
+    application = _application()
+    with Core(paths) as core:
+        workspace = Workspace(core)
+
+        def restyle() -> None:
+            theme.apply(application, workspace.settings.theme)
+
+        restyle()
+        workspace.settings_changed.connect(restyle)
+        application.styleHints().colorSchemeChanged.connect(restyle)
+        window = Window(workspace)
+        window.show()
+        workspace.resume()
+        try:
+            yield window
+        finally:
+            window.hide()
+            await workspace.close()
+            application.styleHints().colorSchemeChanged.disconnect(restyle)
+            window.deleteLater()
+
+
+def open_window(paths: Paths, *, briefly: bool = False) -> None:
+    async def main() -> None:
+        async with opened(paths) as window:
+            if briefly:
+                await asyncio.sleep(0.3)
+                return
+            _report_errors_in(window)
+            closed = asyncio.Event()
+            window.closed.connect(closed.set)
+            with contextlib.suppress(NotImplementedError):  # Windows has no such signals.
+                for number in (signal.SIGINT, signal.SIGTERM):
+                    asyncio.get_running_loop().add_signal_handler(number, closed.set)
+            await closed.wait()
+
+    run(main)
+
+
+def _report_errors_in(window: Window) -> None:
+    """An error leaves by one of two routes: from a Qt slot, or from an asyncio callback."""
+    report = window.workspace.notices.report
+    sys.excepthook = lambda _kind, error, _trace: report(error)
+    asyncio.get_running_loop().set_exception_handler(
+        lambda _loop, context: report(context.get("exception") or RuntimeError(context["message"]))
+    )

@@ -1,0 +1,121 @@
+"""The settings screen. A change is saved and applied at once."""
+
+from functools import partial
+
+from PySide6.QtWidgets import QWidget
+
+from app.engine import hardware
+from app.engine.client import AUTO_CONTEXT
+from app.errors import UserError
+from app.settings import engine_variables
+from app.ui.fields import Choice, Field, Number, OptionalNumber, TextList
+from app.ui.notice_area import NoticeArea
+from app.ui.state.workspace import Workspace
+from app.ui.status_line import StatusLine
+from app.ui.widgets import STRETCH, card_of, centred, column, label, panel, row, scrolling
+
+Rows = dict[str, tuple[str, str, Field]]
+
+
+def _engine_rows() -> Rows:
+    def auto(low: int, high: int, usual: int, step: int = 1) -> Field:
+        return OptionalNumber("auto", "Auto", Number(low, high, step), usual)
+
+    return {
+        "gpu_layers": (
+            "GPU layers",
+            "Auto puts as many on the GPU as its free memory holds. 0 uses the CPU alone.",
+            auto(0, 999, 0),
+        ),
+        "flash_attn": (
+            "Flash attention",
+            "Auto turns it on wherever the device supports it. Off can garble replies on a GPU.",
+            Choice({"auto": "Auto", "on": "On", "off": "Off"}),
+        ),
+        "context": (
+            "Context size",
+            f"How many tokens the model sees. Auto is the model's limit, up to {AUTO_CONTEXT:,}.",
+            auto(32, 2**24, AUTO_CONTEXT, 1024),
+        ),
+        "threads": (
+            "Threads",
+            "Auto uses one for each physical core.",
+            auto(1, 512, hardware.default_threads()),
+        ),
+    }
+
+
+def _sampling_rows() -> Rows:
+    return {
+        "temperature": ("Temperature", "0 always takes the likeliest token.", Number(0, 100, 0.1)),
+        "top_k": ("Top-k", "Choose among this many tokens. 0 is off.", Number(0, 10**6)),
+        "top_p": ("Top-p", "Choose among tokens that add up to this share.", Number(0, 1, 0.05)),
+        "min_p": ("Min-p", "Skip tokens below this share of the likeliest.", Number(0, 1, 0.01)),
+        "repeat_penalty": ("Repeat penalty", "1 is off.", Number(0.01, 100, 0.05)),
+        "repeat_last_n": (
+            "Penalty window",
+            "How many recent tokens count as repeats. -1 is all.",
+            Number(-1, 2**24),
+        ),
+        "max_tokens": (
+            "Token limit",
+            "The longest that a reply may be.",
+            OptionalNumber(None, "None", Number(1, 2**24), 1024),
+        ),
+        "seed": (
+            "Seed",
+            "A fixed seed gives the same reply to the same conversation.",
+            OptionalNumber(None, "Random", Number(0, 2**31 - 1), 1),
+        ),
+        "stop": ("Stop strings", r"Parted by commas. \n is a new line.", TextList("None")),
+    }
+
+
+class SettingsPage(QWidget):
+    def __init__(self, workspace: Workspace) -> None:
+        super().__init__()
+        self._workspace = workspace
+        self.fields: dict[str, Field] = {}
+        themes = Choice({"system": "System", "light": "Light", "dark": "Dark"})
+        content = column(label("Settings", "title"), spacing=10, margins=(0, 26, 0, 18))
+        for title, rows in (
+            ("Engine", _engine_rows()),
+            ("Replies", _sampling_rows()),
+            ("Appearance", {"theme": ("Theme", "System follows your desktop.", themes)}),
+        ):
+            card = card_of([self._row(key, *parts) for key, parts in rows.items()])
+            content.addLayout(column(10, label(title, "heading"), card))
+        content.addStretch()
+        bottom = column(NoticeArea(workspace), StatusLine(workspace), margins=(0, 0, 0, 10))
+        self.setLayout(column(scrolling(centred(content)), centred(bottom), spacing=0))
+        workspace.settings_changed.connect(self._refresh)
+        self._refresh()
+
+    def _row(self, key: str, title: str, hint: str, field: Field) -> QWidget:
+        self.fields[key] = field
+        (field.focusProxy() or field).setAccessibleName(title)
+        field.edited.connect(partial(self._save, key))
+        if key in engine_variables():
+            field.setEnabled(False)
+            hint = f"Set by the environment variable LORIKEET_{key.upper()}."
+        text = column(
+            STRETCH, label(title, "strong"), label(hint, "small", wrap=True), STRETCH, spacing=2
+        )
+        return panel("", row(text, field, spacing=24, margins=(16, 12, 14, 12)))
+
+    def _refresh(self) -> None:
+        settings = self._workspace.settings
+        try:
+            engine = settings.engine.with_environment()
+        except UserError:
+            engine = settings.engine  # Loading a model reports the variable that is wrong.
+        values = dict(engine) | dict(settings.sampling) | {"theme": settings.theme}
+        for key, field in self.fields.items():
+            field.show_value(values[key])
+
+    def _save(self, key: str, value: object) -> None:
+        changes = {key: value}
+        for name, section in self._workspace.settings:
+            if key in getattr(type(section), "model_fields", ()):
+                changes = {name: dict(section) | {key: value}}
+        self._workspace.save_settings(**changes)

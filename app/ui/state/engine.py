@@ -1,0 +1,109 @@
+"""The engine as the window sees it: what is loaded, whose turn it is, and what to do if it dies."""
+
+import asyncio
+import time
+
+from PySide6.QtCore import QObject, Signal
+
+from app.chat.core import Core
+from app.chat.records import VoiceChoice
+from app.engine.events import Loaded
+from app.progress import Progress, Step
+from app.ui.state.notices import Notice, Notices, Remedy
+from app.ui.state.tasks import Tasks
+
+_CRASH_LOOP_SECONDS = 10
+
+
+class EngineState(QObject):
+    changed = Signal()
+    settings_wanted = Signal()
+
+    def __init__(self, core: Core, tasks: Tasks, notices: Notices) -> None:
+        super().__init__()
+        self._core = core
+        self._tasks = tasks
+        self._notices = notices
+        self.turn = asyncio.Lock()  # Loading one model would end a reply from another.
+        self.step: Step | None = None
+        self.model_id: str | None = None  # the model loaded, or on its way
+        self._wanted: VoiceChoice | None = None
+        self._last = VoiceChoice()
+        self._warming: Progress | None = None
+        self._restarted_at = -float("inf")
+        core.engine.on_death = lambda message: tasks.post(self._died, message)
+
+    @property
+    def loaded(self) -> Loaded | None:
+        return self._core.engine.loaded
+
+    def warm(self, voice: VoiceChoice) -> None:
+        """Get a voice ready in the background, with the settings as they are by then."""
+        if voice.model_id is None:
+            return
+        if voice.model_id != self.model_id:
+            self.stop_warming()
+        if self._wanted is None:
+            self._tasks.spawn(self._warm())
+        self._wanted = voice
+
+    def reload(self) -> None:
+        self.warm(self._last)
+
+    def stop_warming(self) -> None:
+        if self._warming:
+            self._warming.cancel()
+
+    def using(self, voice: VoiceChoice) -> None:
+        self._last, self.model_id = voice, voice.model_id
+
+    async def _warm(self) -> None:
+        async with self.turn:
+            voice, self._wanted = self._wanted or self._last, None
+            self.using(voice)
+            progress = self._warming = self._tasks.progress(lambda s: self._show(progress, s))
+            try:
+                settings = self._core.settings.load().engine.with_environment()
+                speaker = await self._tasks.in_thread(
+                    lambda: self._core.speakers.ready(voice, settings, progress), progress
+                )
+                self._notices.put(
+                    "voice", Notice(" ".join(speaker.notes)) if speaker.notes else None
+                )
+            except Exception as error:
+                fix = None if self.loaded else Remedy("Open settings", self.settings_wanted.emit)
+                self._notices.report(error, "voice", fix)
+            self._warming = None
+            self.settle()
+
+    def _show(self, progress: Progress, step: Step) -> None:
+        if progress is self._warming:
+            self.step = step
+            self.changed.emit()
+
+    def settle(self) -> None:
+        """Show the engine as it is, now that nothing is loading."""
+        notes = self.loaded.notes if self.loaded else ()
+        self._notices.put("engine", Notice(" ".join(notes)) if notes else None)
+        self.step = None
+        self.changed.emit()
+
+    async def release(self, model_id: str) -> None:
+        """Let go of a model's file, which Windows will not delete while it is open."""
+        if model_id == self.model_id:
+            self.stop_warming()
+            async with self.turn:
+                self._core.engine.unload()
+                self.using(VoiceChoice())
+                self.settle()
+
+    def _died(self, message: str) -> None:
+        self.changed.emit()
+        if time.monotonic() - self._restarted_at < _CRASH_LOOP_SECONDS:
+            again = Remedy("Restart it", self.reload)
+            self._notices.put("crash", Notice(f"{message} That is twice in a row.", True, again))
+            return
+        self._restarted_at = time.monotonic()
+        if not self.turn.locked():  # A reply that was cut off says why by itself.
+            self._notices.put("crash", Notice(f"{message} It has been restarted.", True))
+        self.reload()

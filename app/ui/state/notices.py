@@ -1,0 +1,59 @@
+"""Errors and notes as values, which the window shows in place."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from PySide6.QtCore import QObject, Signal
+
+from app.errors import Cancelled, explain
+
+
+@dataclass(frozen=True)
+class Remedy:
+    label: str
+    run: Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Notice:
+    text: str
+    is_error: bool = False
+    remedy: Remedy | None = None
+
+
+def sentence_for(error: BaseException) -> str:
+    if (message := explain(error)) is None:
+        logging.getLogger(__name__).error("Unexpected error", exc_info=error)
+        message = f"Lorikeet met an error of its own ({error!r}). The log file has the details."
+    return message
+
+
+class Notices(QObject):
+    """At most one notice on each topic. A note that the user dismissed does not come back."""
+
+    changed = Signal()
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.shown: dict[str, Notice] = {}
+        self._dismissed: set[str] = set()
+
+    def put(self, topic: str, notice: Notice | None) -> None:
+        if notice and not notice.is_error and notice.text in self._dismissed:
+            notice = None
+        if self.shown.get(topic) != notice:
+            self.shown.pop(topic, None)
+            self.shown |= {topic: notice} if notice else {}
+            self.changed.emit()
+
+    def dismiss(self, topic: str) -> None:
+        if notice := self.shown.get(topic):
+            self._dismissed.add(notice.text)
+        self.put(topic, None)
+
+    def report(
+        self, error: BaseException, topic: str = "error", remedy: Remedy | None = None
+    ) -> None:
+        if not isinstance(error, Cancelled):
+            self.put(topic, Notice(sentence_for(error), True, remedy))

@@ -1,0 +1,100 @@
+"""All of the window's background work, kept in one place so that it can be reported and ended."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import Callable, Coroutine
+from typing import Any, Generic, TypeVar
+
+from app.progress import Progress, Step
+
+T = TypeVar("T")
+_REFRESH_SECONDS = 0.04
+
+
+class Latest(Generic[T]):
+    """Passes values from a thread to the window at a steady rate, always delivering the last."""
+
+    def __init__(self, deliver: Callable[[T], None]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._deliver = deliver
+        self._lock = threading.Lock()
+        self._waiting: list[T] = []
+
+    def __call__(self, value: T) -> None:
+        with self._lock:
+            scheduled, self._waiting = bool(self._waiting), [value]
+        if not scheduled:
+            _post(self._loop, self._loop.call_later, _REFRESH_SECONDS, self.flush)
+
+    def flush(self) -> None:
+        with self._lock:
+            waiting, self._waiting = self._waiting, []
+        for value in waiting:
+            self._deliver(value)
+
+
+def _post(loop: asyncio.AbstractEventLoop, function: Callable[..., object], *args: object) -> None:
+    with contextlib.suppress(RuntimeError):  # The window has closed.
+        loop.call_soon_threadsafe(function, *args)
+
+
+class Tasks:
+    def __init__(self, report: Callable[[BaseException], None]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._report = report
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._progresses: set[Progress] = set()
+        self._closing = False
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = self._loop.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._forget)
+        return task
+
+    def _forget(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            self._report(error)
+
+    def post(self, function: Callable[..., object], *args: object) -> None:
+        """Call a function on the window's thread."""
+        _post(self._loop, function, *args)
+
+    def progress(self, show: Callable[[Step], None]) -> Progress:
+        return Progress(Latest(show))
+
+    async def in_thread(self, work: Callable[[], T], progress: Progress | None = None) -> T:
+        """Run blocking work. Its thread is a daemon, so a stalled download cannot hang the exit."""
+        result: asyncio.Future[T] = self._loop.create_future()
+        progress = progress or Progress()
+        if self._closing:
+            progress.cancel()
+
+        def settle(how: Callable[[Any], None], value: object) -> None:
+            if not result.done():
+                how(value)
+
+        def run() -> None:
+            try:
+                self.post(settle, result.set_result, work())
+            except Exception as error:
+                self.post(settle, result.set_exception, error)
+
+        self._progresses.add(progress)
+        threading.Thread(target=run, daemon=True).start()
+        try:
+            return await result
+        finally:
+            self._progresses.discard(progress)
+
+    async def close(self, deadline: float = 3) -> None:
+        """Ask all work to stop, and give it a moment to save what it has."""
+        self._closing = True
+        for progress in self._progresses:
+            progress.cancel()
+        if self._tasks:
+            _, late = await asyncio.wait(self._tasks, timeout=deadline)
+            for task in late:
+                task.cancel()

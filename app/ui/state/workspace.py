@@ -1,0 +1,43 @@
+"""The window's state, put together."""
+
+from PySide6.QtCore import QObject, Signal
+
+from app.chat.core import Core
+from app.ui.state.chat import ChatState
+from app.ui.state.engine import EngineState
+from app.ui.state.library import LibraryState
+from app.ui.state.notices import Notice, Notices
+from app.ui.state.tasks import Tasks
+
+
+class Workspace(QObject):
+    settings_changed = Signal()
+
+    def __init__(self, core: Core) -> None:
+        super().__init__()
+        self.core = core
+        self.notices = Notices()
+        self.tasks = Tasks(self.notices.report)
+        self.settings = core.settings.load()
+        self.engine = EngineState(core, self.tasks, self.notices)
+        self.chat = ChatState(core, self.tasks, self.engine)
+        self.library = LibraryState(core, self.tasks, self.notices, self.engine, self.chat)
+        if core.settings.problem:
+            self.notices.put("settings", Notice(core.settings.problem, is_error=True))
+
+    def resume(self) -> None:
+        """Go on where the user left off."""
+        if latest := next(iter(self.chat.conversations()), None):
+            self.chat.open(latest.id)
+        elif self.library.models:
+            self.library.choose_model(self.library.models[0])
+
+    def save_settings(self, **sections: object) -> None:
+        before, self.settings = self.settings, self.core.settings.save(**sections)
+        self.settings_changed.emit()
+        if self.settings.engine != before.engine:
+            self.engine.warm(self.chat.voice)
+
+    async def close(self) -> None:
+        self.chat.stop_all()
+        await self.tasks.close()

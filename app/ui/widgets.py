@@ -1,0 +1,192 @@
+"""The small parts that every screen is made of. Their looks are in resources/themes."""
+
+import html
+from collections.abc import Callable
+from typing import TypeVar
+
+from PySide6.QtCore import QEvent, QRectF, QSize, Qt
+from PySide6.QtGui import QPainter, QPaintEvent
+from PySide6.QtWidgets import (
+    QBoxLayout,
+    QFrame,
+    QHBoxLayout,
+    QLabel,
+    QLayout,
+    QProgressBar,
+    QPushButton,
+    QScrollArea,
+    QSizePolicy,
+    QVBoxLayout,
+    QWidget,
+)
+
+from app.progress import Step
+from app.ui import theme
+
+COLUMN_WIDTH = 760
+STRETCH = None
+Item = QWidget | QLayout | int | None  # a number is a gap
+Margins = tuple[int, int, int, int] | int
+Box = TypeVar("Box", bound=QBoxLayout)
+
+
+def _filled(box: Box, items: tuple[Item, ...], spacing: int, margins: Margins) -> Box:
+    box.setSpacing(spacing)
+    box.setContentsMargins(*((margins,) * 4 if isinstance(margins, int) else margins))
+    for item in items:
+        if item is None:
+            box.addStretch(1)
+        elif isinstance(item, int):
+            box.addSpacing(item)
+        elif isinstance(item, QLayout):
+            box.addLayout(item)
+        else:
+            box.addWidget(item)
+    return box
+
+
+def row(*items: Item, spacing: int = 8, margins: Margins = 0) -> QHBoxLayout:
+    return _filled(QHBoxLayout(), items, spacing, margins)
+
+
+def column(*items: Item, spacing: int = 8, margins: Margins = 0) -> QVBoxLayout:
+    return _filled(QVBoxLayout(), items, spacing, margins)
+
+
+def panel(kind: str, layout: QLayout | None = None) -> QFrame:
+    frame = QFrame()
+    frame.setProperty("kind", kind)
+    if layout is not None:
+        frame.setLayout(layout)
+    return frame
+
+
+def rule() -> QFrame:
+    line = panel("rule")
+    line.setFixedHeight(1)
+    return line
+
+
+def card_of(rows: list[QWidget]) -> QFrame:
+    parted = [item for entry in rows for item in (rule(), entry)][1:]
+    return panel("card", column(*parted, spacing=0))
+
+
+def centred(content: QLayout, width: int = COLUMN_WIDTH) -> QHBoxLayout:
+    """Hold content in a column of readable width."""
+    holder = panel("", content)
+    holder.setMaximumWidth(width)
+    layout = row(STRETCH, holder, STRETCH, spacing=0, margins=(24, 0, 24, 0))
+    layout.setStretch(1, 1000)
+    return layout
+
+
+def scrolling(content: QLayout) -> QScrollArea:
+    area = QScrollArea()
+    area.setWidgetResizable(True)
+    area.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
+    area.setWidget(panel("page", content))
+    return area
+
+
+def clear(layout: QLayout, keep: int = 0) -> None:
+    while item := layout.takeAt(keep):
+        if widget := item.widget():
+            widget.hide()
+            widget.deleteLater()
+
+
+def label(text: str = "", kind: str = "", *, wrap: bool = False, centre: bool = False) -> QLabel:
+    """Names and replies end up in labels, so a label never guesses that its text is HTML."""
+    result = QLabel()
+    result.setTextFormat(Qt.TextFormat.PlainText)
+    result.setText(text)
+    result.setProperty("kind", kind)
+    result.setWordWrap(wrap)
+    result.setMinimumWidth(1)  # A long name is cut short rather than widening the window.
+    if wrap:
+        result.setSizePolicy(QSizePolicy.Policy.Expanding, QSizePolicy.Policy.Preferred)
+        result.setWordWrap(True)  # Setting a policy forgets that height follows width.
+    if centre:
+        result.setAlignment(Qt.AlignmentFlag.AlignCenter)
+    return result
+
+
+def tooltip(text: str) -> str:
+    """Tooltips always guess, so give them HTML that says only `text`."""
+    return f"<p>{html.escape(text)}</p>"
+
+
+def restyle(widget: QWidget, name: str, value: object) -> None:
+    widget.setProperty(name, value)
+    widget.style().unpolish(widget)
+    widget.style().polish(widget)
+
+
+class Button(QPushButton):
+    """With `icon_only`, the text becomes the tooltip and the name that a screen reader says."""
+
+    def __init__(
+        self,
+        text: str,
+        action: Callable[[], object] | None = None,
+        kind: str = "",
+        icon: str = "",
+        *,
+        icon_only: bool = False,
+    ) -> None:
+        super().__init__()
+        self._icon_only = icon_only
+        self._icon = ""
+        self.setProperty("kind", kind)
+        self.setCursor(Qt.CursorShape.PointingHandCursor)
+        self.setFocusPolicy(Qt.FocusPolicy.TabFocus)
+        self.setIconSize(QSize(18, 18))
+        self.setAutoDefault(False)
+        self.present(text, icon)
+        if action:
+            self.clicked.connect(lambda: action())
+
+    def present(self, text: str, icon: str = "") -> None:
+        self._icon = icon
+        self.setAccessibleName(text)
+        if self._icon_only:
+            self.setToolTip(tooltip(text))
+        else:
+            self.setText((" " if icon else "") + text.replace("&", "&&"))
+        self._ink()
+
+    def _ink(self) -> None:
+        inks = {"primary": "on_accent", "round": "on_accent", "quiet": "muted"}
+        if self._icon:
+            self.setIcon(theme.icon(self._icon, inks.get(self.property("kind"), "text")))
+
+    def changeEvent(self, event: QEvent) -> None:
+        if event.type() == QEvent.Type.StyleChange:
+            self._ink()
+        super().changeEvent(event)
+
+
+def icon_button(name: str, action: Callable[[], object], icon: str) -> Button:
+    return Button(name, action, "quiet", icon, icon_only=True)
+
+
+class Glyph(QWidget):
+    def __init__(self, name: str, ink: str = "muted", size: int = 18) -> None:
+        super().__init__()
+        self._name, self._ink = name, ink
+        self.setFixedSize(size, size)
+
+    def paintEvent(self, event: QPaintEvent) -> None:
+        with QPainter(self) as painter:
+            theme.paint_icon(painter, self._name, self._ink, QRectF(self.rect()))
+
+
+class StepBar(QProgressBar):
+    def __init__(self) -> None:
+        super().__init__()
+        self.setTextVisible(False)
+
+    def show_step(self, step: Step) -> None:
+        self.setMaximum(1000 if step.total else 0)
+        self.setValue(int(1000 * step.done / step.total) if step.total else 0)
