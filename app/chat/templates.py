@@ -34,6 +34,7 @@ class Template:
     named: tuple[tuple[str, str], ...]  # the text of bos, eos and so on
     stops: tuple[str, ...] = ()
     wants_parts: bool = False  # content must be a list of typed parts
+    wants_reasoning: bool = False  # an earlier reply must have a reasoning field, even if empty
     drops_system: bool = False
     sample: str = ""  # a short dialogue in it, which shows what marks a turn
 
@@ -98,24 +99,27 @@ class Templates:
         return self._examined[template]
 
     def _probed(self, template: Template, progress: Progress) -> Template:
-        fault = TemplateFailed("it leaves the user's message out")
-        for form in (template, replace(template, wants_parts=True)):
-            try:
-                if _USER.content in self._render(form, [_USER], progress):
-                    break
-            except TemplateOverran:
-                raise
-            except TemplateFailed as error:
-                fault = fault if form.wants_parts else error
-        else:
-            raise fault
+        form, first = template, self._attempt(template, [_USER], progress)
+        if _USER.content not in str(first):
+            form = replace(template, wants_parts=True)
+            if _USER.content not in str(self._attempt(form, [_USER], progress)):
+                silent = TemplateFailed("it leaves the user's message out")
+                raise silent if isinstance(first, str) else first
+        for fuller in (form, replace(form, wants_reasoning=True)):
+            if isinstance(sample := self._attempt(fuller, _DIALOGUE, progress), str):
+                return replace(fuller, sample=sample, drops_system=_SYSTEM.content not in sample)
+        return replace(form, sample=self._render(form, [_USER], progress), drops_system=True)
+
+    def _attempt(
+        self, template: Template, turns: Sequence[Turn], progress: Progress
+    ) -> str | TemplateFailed:
+        """Return a refusal, which another shape may avoid. Going past a limit is final."""
         try:
-            sample = self._render(form, _DIALOGUE, progress)
+            return self._render(template, turns, progress)
         except TemplateOverran:
             raise
-        except TemplateFailed:
-            sample = self._render(form, [_USER], progress)
-        return replace(form, sample=sample, drops_system=_SYSTEM.content not in sample)
+        except TemplateFailed as error:
+            return error
 
     def render(self, template: Template, turns: Sequence[Turn], progress: Progress) -> str:
         """Render the turns as they are if the template lets us, and reshaped if it must be."""
@@ -135,12 +139,15 @@ class Templates:
         )
 
     def _render(self, template: Template, turns: Sequence[Turn], progress: Progress) -> str:
-        def content(text: str) -> Any:
-            return [{"type": "text", "text": text}] if template.wants_parts else text
+        def message(turn: Turn) -> dict[str, Any]:
+            parts = [{"type": "text", "text": turn.content}]
+            fields = {"role": turn.role, "content": parts if template.wants_parts else turn.content}
+            reasoned = template.wants_reasoning and turn.role == "assistant"
+            return fields | {"reasoning_content": ""} if reasoned else fields
 
         variables = {
             **{f"{role}_token": text for role, text in template.named},
-            "messages": [{"role": turn.role, "content": content(turn.content)} for turn in turns],
+            "messages": list(map(message, turns)),
             "add_generation_prompt": True,
             "tools": None,
             "documents": None,

@@ -29,7 +29,7 @@ class Logprobs:
 
 @dataclass(frozen=True)
 class Text:
-    """More of a reply. `text` is empty while a character or a stop string is still undecided."""
+    """More of a reply: one token's worth if `logprobs` were asked for, else perhaps several."""
 
     text: str
     logprobs: Logprobs | None = None

@@ -22,13 +22,15 @@ def default_threads() -> int:
     return max(min(cores, 16), 1)
 
 
-def graphics_cards(pci_devices: Path = Path("/sys/bus/pci/devices")) -> list[str]:
+def graphics_cards() -> list[str]:
     if sys.platform == "darwin":
         return ["Apple GPU"] if platform.machine() == "arm64" else []
-    if sys.platform == "win32":
-        return _windows_cards()
+    return _windows_cards() if sys.platform == "win32" else pci_cards(Path("/sys/bus/pci/devices"))
+
+
+def pci_cards(devices: Path) -> list[str]:
     cards = []
-    for device in pci_devices.glob("*"):
+    for device in devices.glob("*"):
         with contextlib.suppress(OSError, KeyError):
             if (device / "class").read_text().startswith("0x03"):
                 cards.append(f"{_PCI_VENDORS[(device / 'vendor').read_text().strip()]} GPU")

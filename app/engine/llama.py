@@ -28,6 +28,7 @@ SLOTS = 4
 Outcome = Literal["done", "full", "aborted"]
 
 _LIBRARIES = Path(os.environ.get("LLAMA_CPP_LIB_PATH") or Path(c.__file__).parent / "lib")
+_LIBRARY_NAMES = ("ggml", "ggml-base", "llama")
 _DEVICE_KINDS: dict[int, Any] = {0: "cpu", 1: "gpu", 2: "integrated gpu"}
 _FLASH_ATTN = {"auto": -1, "off": 0, "on": 1}
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
@@ -69,8 +70,8 @@ def _failure(what: str) -> UserError:
 
 @functools.cache
 def _ggml(name: str, result: Any, *arguments: Any) -> Any:
-    """Bind a ggml function that llama-cpp-python has no wrapper for."""
-    libraries = (load_shared_library(library, _LIBRARIES) for library in ("ggml", "ggml-base"))
+    """Bind a function that llama-cpp-python has no wrapper for."""
+    libraries = (load_shared_library(library, _LIBRARIES) for library in _LIBRARY_NAMES)
     function = next(getattr(library, name) for library in libraries if hasattr(library, name))
     function.restype, function.argtypes = result, arguments
     return function
@@ -232,7 +233,8 @@ class Context:
         batch = request.context if model.has_encoder else BATCH
         params = c.llama_context_default_params()
         params.n_ctx, params.n_batch, params.n_ubatch = request.context, batch, batch
-        params.n_seq_max, params.kv_unified, params.n_outputs_max = self.slots, True, MAX_OUTPUTS
+        params.n_seq_max, params.kv_unified = self.slots, self.slots > 1
+        params.n_outputs_max = MAX_OUTPUTS
         params.n_threads = params.n_threads_batch = request.threads
         params.flash_attn_type = _FLASH_ATTN[request.flash_attn]
         log: list[str] = []
@@ -248,6 +250,7 @@ class Context:
         self._memory = c.llama_get_memory(self._handle)
         if not self._memory or model.is_diffusion:
             raise UserError("This model does not write text token by token. Choose a chat model.")
+        _attach_threads(self._handle, request.threads)
         self._batch = c.llama_batch_ext_init(self._handle)
         self._abort = c.ggml_abort_callback(lambda _: should_abort())
         self._no_abort = ctypes.cast(0, c.ggml_abort_callback)
@@ -288,9 +291,8 @@ class Context:
 
     def logits(self, index: int) -> Floats:
         """Return a view that is good until the next decode."""
-        address = ctypes.addressof(c.llama_get_logits_ith(self._handle, index).contents)
-        row: Any = (ctypes.c_float * self._vocab_size).from_address(address)
-        return np.frombuffer(row, np.float32)
+        row = c.llama_get_logits_ith(self._handle, index)
+        return _floats_at(ctypes.addressof(row.contents), self._vocab_size)
 
     def held(self, slot: int) -> range:
         """Return the positions that a slot really holds."""
@@ -302,6 +304,24 @@ class Context:
 
     def share(self, source: int, target: int) -> None:
         c.llama_memory_seq_cp(self._memory, source, target, -1, -1)
+
+
+@functools.lru_cache(maxsize=1)
+def _floats_at(address: int, count: int) -> Floats:
+    memory: Any = (ctypes.c_float * count).from_address(address)
+    return np.frombuffer(memory, np.float32)
+
+
+def _attach_threads(context: Any, count: int) -> None:
+    """Without a lasting pool, ggml sets its threads up again for every token."""
+    pointer = ctypes.c_void_p
+    cpu = _ggml("ggml_backend_dev_by_type", pointer, ctypes.c_int)(0)
+    backend = _ggml("ggml_backend_dev_backend_reg", pointer, pointer)(cpu)
+    find = _ggml("ggml_backend_reg_get_proc_address", pointer, pointer, ctypes.c_char_p)
+    params = ctypes.create_string_buffer(4096)  # ample for a ggml_threadpool_params
+    _ggml("ggml_threadpool_params_init", None, pointer, ctypes.c_int)(params, count)
+    pool = ctypes.CFUNCTYPE(pointer, pointer)(find(backend, b"ggml_threadpool_new"))(params)
+    _ggml("llama_attach_threadpool", None, pointer, pointer, pointer)(context, pool, None)
 
 
 class SamplerChain:
@@ -320,15 +340,16 @@ class SamplerChain:
             ]
         for stage in stages:
             c.llama_sampler_chain_add(self._handle, stage)
+        self._candidates = np.zeros(vocab_size, _CANDIDATE)
+        self._ids, self._logits = self._candidates["id"], self._candidates["logit"]
+        self._data = ctypes.cast(self._candidates.ctypes.data, c.llama_token_data_p)
 
     def accept(self, token: int) -> None:
         c.llama_sampler_accept(self._handle, token)
 
     def choose(self, ids: np.ndarray, logits: Floats) -> int:
-        candidates = np.zeros(len(ids), _CANDIDATE)
-        candidates["id"], candidates["logit"] = ids, logits
-        data = ctypes.cast(candidates.ctypes.data, c.llama_token_data_p)
-        array = c.llama_token_data_array(data, len(ids), -1, False)
+        self._ids[: len(ids)], self._logits[: len(ids)] = ids, logits
+        array = c.llama_token_data_array(self._data, len(ids), -1, False)
         c.llama_sampler_apply(self._handle, ctypes.byref(array))
         return int(array.data[array.selected].id)
 

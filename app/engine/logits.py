@@ -10,9 +10,9 @@ from app.formats.tensors import Floats
 _LANES = 1024
 
 
-def check_finite(logits: Floats) -> None:
+def _check_peak(peak: float) -> None:
     # A NaN or +inf anywhere shows in the maximum. Some models ban tokens with -inf, which is fine.
-    if not math.isfinite(logits.max()):
+    if not math.isfinite(peak):
         raise UserError(
             "The model's output is not a number (NaN or infinity), so the reply was stopped. "
             "Turn flash attention on, set GPU layers to 0, or lower the adapter's strength. "
@@ -21,7 +21,8 @@ def check_finite(logits: Floats) -> None:
 
 
 def log_softmax(logits: Floats) -> Floats:
-    shifted = logits - logits.max()
+    _check_peak(peak := logits.max())
+    shifted = logits - peak
     return np.asarray(shifted - np.log(np.exp(shifted).sum(dtype=np.float64)), np.float32)
 
 
@@ -32,9 +33,13 @@ def likeliest(logits: Floats, count: int) -> np.ndarray:
     least `count` logits reach the `count`-th largest of the lanes' maxima, and few others do.
     """
     if count > _LANES // 2 or len(logits) < 2 * _LANES:
+        _check_peak(logits.max())
         return np.arange(len(logits))
-    peaks = logits[: len(logits) // _LANES * _LANES].reshape(-1, _LANES).max(axis=0)
-    return np.flatnonzero(logits >= np.partition(peaks, -count)[-count])
+    whole = len(logits) // _LANES * _LANES
+    peaks = np.maximum.reduce(logits[:whole].reshape(-1, _LANES))
+    _check_peak(np.maximum.reduce(np.maximum(peaks, logits[-_LANES:])))
+    peaks.partition(-count)
+    return (logits >= peaks[-count]).nonzero()[0]
 
 
 def ranked(logits: Floats, count: int) -> list[int]:

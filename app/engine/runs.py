@@ -9,7 +9,7 @@ import numpy as np
 from app.engine import llama
 from app.engine.events import Candidate, Event, Finished, Logprobs, Reason, Text, Usage
 from app.engine.jobs import Generate, Job, Score, Tokens
-from app.engine.logits import check_finite, likeliest, log_softmax, ranked
+from app.engine.logits import likeliest, log_softmax, ranked
 from app.engine.text_stream import TextStream
 from app.engine.tokenizer import Tokenizer
 from app.errors import UserError
@@ -17,6 +17,7 @@ from app.formats.tensors import Floats
 
 # Some models make their reasoning marks control tokens, and the reply is parsed by them.
 _SHOWN_CONTROL = ("<think>", "</think>", "[THINK]", "[/THINK]")
+_SEND_EVERY_SECONDS = 0.04
 _RANDOM_SEED = 0xFFFFFFFF  # llama.cpp takes this one value to mean "any"
 
 
@@ -46,7 +47,6 @@ class Run:
 
     def take(self, logits: Floats, emit: Callable[[Event], None]) -> None:
         """Use the logits of the position `next_output`."""
-        check_finite(logits)
         self.next_output += 1
 
     def ending(self, read: int) -> Finished | None:
@@ -95,7 +95,8 @@ class GenerateRun(Run):
         self._stream = TextStream(job.stop)
         self._reason: Reason | None = None
         self._written = 0
-        self._first_at = self._last_at = 0.0
+        self._unsent = ""
+        self._first_at = self._last_at = self._sent_at = 0.0
 
         window = min(context_size if job.repeat_last_n < 0 else job.repeat_last_n, context_size)
         window = 0 if job.repeat_penalty == 1 else window
@@ -117,7 +118,11 @@ class GenerateRun(Run):
         self.tokens.append(token)
         ended = self._is_end(token)
         text = "" if ended else self._stream.feed(self._shown(token))
-        emit(Text(text, None if logprobs is None else self._report(token, logprobs)))
+        self._unsent += text
+        # Waking the parent for each token would take a core from llama.cpp each time.
+        if logprobs is not None or self._last_at - self._sent_at >= _SEND_EVERY_SECONDS:
+            emit(Text(self._unsent, None if logprobs is None else self._report(token, logprobs)))
+            self._unsent, self._sent_at = "", self._last_at
         if ended:
             self._reason = "end"
         elif self._stream.stopped:
@@ -167,7 +172,7 @@ class GenerateRun(Run):
         return Usage(len(self.prompt), self.cached or 0, self._written, reading, writing)
 
     def close(self, emit: Callable[[Event], None]) -> None:
-        if text := self._stream.flush():
+        if text := self._unsent + self._stream.flush():
             emit(Text(text))
         self._chain.free()
 

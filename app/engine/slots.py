@@ -7,12 +7,16 @@ from dataclasses import dataclass, field
 from app.engine import llama
 from app.engine.voice import Voice
 
+# Some templates open a reply with a few tokens that they leave out once it is history.
+_REPLY_OPENING = 4
+
 
 @dataclass(eq=False)
 class Slot:
     number: int
     voice: Voice | None = None
     tokens: list[int] = field(default_factory=list)
+    claimed: int = 0  # the length of the last prompt, before its reply
     last_used: int = 0
 
 
@@ -35,8 +39,9 @@ class Slots:
         source = max(self._slots, key=lambda slot: self._reusable(slot, voice, tokens))
         keep = self._reusable(source, voice, tokens)
         slot = source
-        # Rather than lose most of another conversation, share its start with the stalest slot.
-        if keep * 2 < len(source.tokens) or keep == 0:
+        # Going on or retrying discards no more than a reply. Anything else is another
+        # conversation, which shares the start and leaves this one whole.
+        if keep < source.claimed - _REPLY_OPENING or keep == 0:
             slot = min(self._slots, key=lambda slot: slot.last_used)
         if slot is not source:
             self.clear(slot)
@@ -44,7 +49,7 @@ class Slots:
                 self._context.share(source.number, slot.number)
                 slot.tokens = list(source.tokens)
         self._rewind(slot, keep)
-        slot.voice, slot.last_used = voice, next(self._clock)
+        slot.voice, slot.claimed, slot.last_used = voice, len(tokens), next(self._clock)
         return slot
 
     def _reusable(self, slot: Slot, voice: Voice, tokens: Sequence[int]) -> int:

@@ -84,6 +84,6 @@ def _stored(chunk: Floats, tensor: TensorPlan) -> np.ndarray:
     peak = max(float(chunk.max()), -float(chunk.min()))
     if not math.isfinite(peak):
         raise UserError(f"{tensor.name} holds NaN or infinite values, so the weights are broken.")
-    if tensor.kind == F16 and peak > np.finfo(np.float16).max:
+    if tensor.kind == F16 and peak > float(np.finfo(np.float16).max):
         raise UserError(f"{tensor.name} has values too large for f16. Import it as bf16 instead.")
     return chunk.astype(_DTYPES[tensor.kind], copy=False)
