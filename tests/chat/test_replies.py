@@ -1,0 +1,77 @@
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from app.chat.budget import Prompt, fit_to_context
+from app.chat.reasoning import ReasoningParser
+from app.errors import UserError
+from app.progress import Progress
+from app.settings import Sampling
+from tests.support.talking import CPU, ask, choice, turns_of
+
+REASONING = [
+    ("assistant\n", "<think>\nWhy.\n</think>\n\nSo.", "Why.", "So."),
+    ("assistant\n<think>\n", "Why <b>.\n</think>\n\nSo.\n", "Why <b>.", "So.\n"),
+    ("<think>\n\n</think>\n\n", "So.", "", "So."),
+    ("assistant\n", "  Use <think> tags</think>", "", "  Use <think> tags</think>"),
+    ("assistant\n", "<think>Cut off </thi", "Cut off </thi", ""),
+    ("assistant\n", "<th", "", "<th"),
+    ("[/INST]", "[THINK]Why.[/THINK]So.", "Why.", "So."),
+]
+
+
+@given(st.sampled_from(REASONING), st.integers(1, 40))
+def test_reasoning_is_told_from_the_answer_however_it_arrives(case, size):
+    prompt, text, reasoning, answer = case
+    parser = ReasoningParser(prompt)
+    parts = [parser.feed(text[i : i + size]) for i in range(0, len(text), size)]
+    assert ["".join(side) for side in zip(*parts, parser.flush(), strict=True)] == [
+        reasoning,
+        answer,
+    ]
+
+
+def test_a_prompt_that_ends_in_an_open_think_starts_as_reasoning(core, tiny):
+    core.models.set_template(tiny, "{{ messages[0].content }}<think>\n")
+    reply = ask(core, choice(tiny), "hi")
+    assert (reply.content, bool(reply.reasoning)) == ("", True)
+
+
+def by_letters(turns):
+    text = "".join(turn.content for turn in turns)
+    return Prompt(text, tuple(text.encode()))
+
+
+@given(st.lists(st.integers(1, 30), min_size=1, max_size=15))
+def test_whole_old_turns_go_first_and_no_more_than_must(lengths):
+    pairs = [[("user", "u" * n), ("assistant", "a" * n)] for n in lengths]
+    turns = turns_of([("system", "SS"), *(turn for pair in pairs for turn in pair), ("user", "Q")])
+    prompt, left_out = fit_to_context(turns, 100, None, by_letters)
+    assert prompt == by_letters([turns[0], *turns[1 + left_out :]])
+    assert (len(prompt.ids) <= 75, left_out % 2) == (True, 0)
+    assert left_out == 0 or len(prompt.ids) + 2 * lengths[left_out // 2 - 1] > 75
+
+
+def test_a_message_that_cannot_fit_is_refused_and_never_cut():
+    assert fit_to_context(turns_of("x" * 99), 100, None, by_letters)[1] == 0
+    with pytest.raises(UserError, match="needs 100 tokens"):
+        fit_to_context(turns_of("x" * 100), 100, None, by_letters)
+
+
+def test_a_long_conversation_goes_on_in_a_small_context(core, tiny):
+    turns = [("system", "Be brief."), *[("user", "hello there"), ("assistant", "hi")] * 40]
+    reply = ask(core, choice(tiny), [*turns, ("user", "and?")], CPU.changed({"context": 200}))
+    assert (reply.details.ending, reply.details.left_out > 60) == ("token_limit", True)
+
+
+def test_a_cancelled_reply_keeps_its_text(core, tiny):
+    conversation = core.conversations.create("t", choice(tiny))
+    question = core.conversations.append(conversation.id, None, "user", "hi \ud800")
+    empty = core.conversations.append(conversation.id, question.id, "assistant", "")
+    progress, request = Progress(), core.request([question], choice(tiny))
+    request = replace(request, sampling=Sampling(temperature=0))
+    reply = core.write_into(empty, request, progress, lambda m: m.content and progress.cancel())
+    assert (reply.details.ending, bool(reply.content)) == ("cancelled", True)
+    assert core.conversations.branch(empty.id) == [question, reply]

@@ -1,0 +1,63 @@
+import shutil
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from app.chat.core import Core
+from app.chat.records import VoiceChoice
+from app.errors import UserError
+from tests.support.models import DATA
+from tests.support.talking import ask
+
+
+def test_a_retry_is_a_branch_and_nothing_is_overwritten(core):
+    store = core.conversations
+    chat = store.create("t", VoiceChoice()).id
+    question = store.append(chat, None, "user", "Q'); DROP TABLE messages; --")
+    first = store.append(chat, question.id, "assistant", "one")
+    follow_up = store.append(chat, first.id, "user", "more")
+    second = store.append(chat, question.id, "assistant", "two")
+    assert store.branch(store.get(chat).leaf_id) == [question, second]
+    assert store.siblings(chat, second) == [first.id, second.id]
+    store.show_branch(chat, first.id)
+    with Core(core.paths) as other:
+        shown = other.conversations.branch(other.conversations.get(chat).leaf_id)
+    assert shown == [question, first, follow_up]
+
+
+def test_deleting_a_deep_conversation_leaves_the_others(core):
+    store, leaf = core.conversations, None
+    doomed, kept = (store.create(title, VoiceChoice()).id for title in "ab")
+    spared = store.append(kept, None, "user", "hi")
+    for _ in range(1100):  # deeper than SQLite lets triggers nest
+        leaf = store.append(doomed, leaf, "user", "x").id
+    store.delete(doomed)
+    assert ([c.id for c in store.all()], store.branch(leaf)) == ([kept], [])
+    assert store.branch(spared.id) == [spared]
+
+
+def test_data_from_a_newer_release_is_refused_untouched(paths):
+    paths.data.mkdir()
+    with closing(sqlite3.connect(paths.database)) as connection:
+        connection.execute("PRAGMA user_version = 999")
+    before = paths.database.read_bytes()
+    with pytest.raises(UserError, match="newer Lorikeet"):
+        Core(paths)
+    assert paths.database.read_bytes() == before
+
+
+def test_format_version_1_opens_whole(paths):
+    shutil.copytree(DATA / "home-1", paths.data)
+    with Core(paths) as core:
+        (conversation,) = core.conversations.all()
+        question, reply = core.conversations.branch(conversation.leaf_id)
+        assert (conversation.title, question.content) == ("Grüße 🦜", "hi")
+        assert len(core.conversations.siblings(conversation.id, reply)) == 2
+        assert (reply.details.voice.adapter_label, reply.details.ending) == (
+            "lora ×0.5",
+            "token_limit",
+        )
+        assert (core.settings.load().engine.context, core.settings.load().theme) == (512, "dark")
+        again = ask(core, conversation.voice, "hi", max_tokens=4)
+        assert (again.content, again.details.error) == (reply.content, None)

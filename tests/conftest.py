@@ -1,0 +1,119 @@
+import atexit
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from huggingface_hub import close_session, constants, snapshot_download
+from hypothesis import settings
+
+from app.chat.core import Core
+from app.models import synthetic
+from app.models.checkpoint import import_checkpoint
+from app.paths import Paths
+from app.progress import Progress
+from installer.source.console import SetupError
+from installer.source.vendored import llama_cpp_source
+from tests.support.hub import StandInHub
+from tests.support.models import SMOL, write_twin
+
+settings.register_profile("quick", derandomize=True, max_examples=100, deadline=None, database=None)
+settings.load_profile("quick")
+os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_user_settings():
+    for name in ("GPU_LAYERS", "FLASH_ATTN", "CONTEXT", "THREADS"):
+        os.environ.pop(f"LORIKEET_{name}", None)
+
+
+@pytest.fixture(autouse=True)
+def paths(tmp_path, monkeypatch):
+    home = tmp_path / "dätä 目录"
+    monkeypatch.setenv("LORIKEET_HOME", str(home))
+    return Paths.under(home)
+
+
+@pytest.fixture
+def core(paths):
+    with Core(paths) as opened:
+        yield opened
+
+
+@pytest.fixture(scope="session")
+def display():
+    """A real X server of our own on Linux, so that tests never touch the user's desktop."""
+    if sys.platform != "linux":
+        return
+    if not shutil.which("Xvfb"):
+        _unavailable("Xvfb is not installed")
+    command = ["Xvfb", "-displayfd", "1", "-screen", "0", "1280x900x24", "-nolisten", "tcp"]
+    server = subprocess.Popen(
+        [*command, "-noreset"], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+    )
+    os.environ.update(DISPLAY=f":{int(server.stdout.readline())}", QT_QPA_PLATFORM="xcb")
+    server.stdout.close()
+    # Qt ends the process if its server goes first, so this waits until after the report.
+    atexit.register(lambda: (server.terminate(), server.wait()))
+
+
+def _unavailable(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="session")
+def vendored():
+    """llama.cpp's source, for its real vocabularies and templates."""
+    try:
+        return llama_cpp_source()
+    except SetupError as error:
+        _unavailable(f"llama.cpp's source could not be downloaded: {error}")
+
+
+@pytest.fixture(scope="session")
+def checkpoints(tmp_path_factory):
+    """SmolLM2 and its Qwen2 twin, which computes the same function through other code."""
+    try:
+        smol = Path(snapshot_download(SMOL, allow_patterns=["*.json", "model.safetensors"]))
+    except Exception as error:
+        _unavailable(f"{SMOL} could not be downloaded: {error}")
+    return {"smol": smol, "twin": write_twin(smol, tmp_path_factory.mktemp("twin"))}
+
+
+@pytest.fixture(scope="session")
+def gguf(request, tmp_path_factory):
+    """Return the path of "smol", "twin" or "tiny" as a GGUF, importing each only once."""
+    folder = tmp_path_factory.mktemp("ggufs")
+
+    def made(name, quant="f16"):
+        path = folder / f"{name}-{quant}.gguf"
+        if not path.exists():
+            if name == "tiny":
+                source, title = synthetic.write_checkpoint(folder / name, synthetic.TINY), name
+            else:
+                source = request.getfixturevalue("checkpoints")[name]
+                title = SMOL.partition("/")[2]
+            import_checkpoint(source, path, title, quant, Progress())
+        return path
+
+    yield made
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+@pytest.fixture
+def tiny(core, gguf):
+    return core.models.add(gguf("tiny", "f32"), Progress(), "tiny")
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    with StandInHub() as server:
+        monkeypatch.setattr(constants, "ENDPOINT", server.address)
+        template = server.address + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setenv("HF_ENDPOINT", server.address)
+        yield server
+        close_session()

@@ -1,0 +1,91 @@
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from app.paths import RESOURCES
+from installer.source import backends, engine, system
+from installer.source.console import SetupError, percent_in, run_step
+from installer.source.environment import ROOT
+from installer.source.main import take_backend
+
+
+def test_run_py_needs_only_the_standard_library():
+    shown = subprocess.check_output([sys.executable, "-S", ROOT / "run.py", "--help"], text=True)
+    assert "--backend" in shown
+
+
+def test_the_backend_comes_from_a_flag_or_a_variable(monkeypatch):
+    monkeypatch.setenv("LORIKEET_BACKEND", "Vulkan")
+    assert take_backend(["test"]) == ("vulkan", ["test"])
+    assert take_backend(["--backend", "cpu", "doctor"]) == ("cpu", ["doctor"])
+    with pytest.raises(SetupError, match="Choose from"):
+        take_backend(["--backend=rocm"])
+
+
+@pytest.mark.parametrize(("card", "expected"), [(True, ["cuda", "cpu"]), (False, ["cpu"])])
+def test_cuda_needs_a_card_as_well_as_a_toolkit(monkeypatch, card, expected):
+    monkeypatch.setattr(backends.platform, "machine", lambda: "x86_64")
+    monkeypatch.setattr(backends, "cuda_compiler", lambda: "nvcc")
+    monkeypatch.setattr(backends, "_has_shader_compiler", lambda: False)
+    monkeypatch.setattr(backends, "output_of", lambda *_: "GPU 0: A card" if card else "")
+    assert backends.candidates() == expected
+
+
+def test_a_found_backend_that_fails_gives_way_and_each_is_built_once(monkeypatch, tmp_path):
+    builds = []
+
+    def build(title, command, log, env):
+        builds.append(
+            "vulkan" if "--config-settings=cmake.define.GGML_VULKAN=ON" in command else "cpu"
+        )
+        log.write_text("Configuring CMake")
+        if builds[-1] == "vulkan":
+            raise SetupError("no headers")
+        (tmp_path / command[command.index("--wheel-dir") + 1] / "engine.whl").touch()
+
+    monkeypatch.setenv("LORIKEET_BUILD_CACHE", str(tmp_path))
+    monkeypatch.setattr(backends, "candidates", lambda: ["vulkan", "cpu"])
+    monkeypatch.setattr(engine, "run_step", build)
+    wheels = {engine.wheel(tmp_path, "engine==1", "auto") for _ in range(2)}
+    assert (builds, [wheel.exists() for wheel in wheels]) == (["vulkan", "cpu"], [True])
+    with pytest.raises(SetupError, match="no headers"):
+        engine.wheel(tmp_path, "engine==1", "vulkan")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux needs system libraries")
+@pytest.mark.parametrize(
+    ("manager", "command"),
+    [
+        ("apt-get", "sudo apt-get install -y --no-install-recommends libxcb-cursor0"),
+        ("dnf", "sudo dnf install -y 'libxcb-cursor.so.0()(64bit)'"),
+        ("pacman", "sudo pacman -S --needed --noconfirm xcb-util-cursor"),
+    ],
+)
+def test_a_missing_library_is_named_with_its_command(monkeypatch, manager, command):
+    monkeypatch.setenv("LORIKEET_NO_SYSTEM_INSTALL", "1")
+    monkeypatch.setattr(system, "_loads", lambda name: "cursor" not in name)
+    monkeypatch.setattr(system.shutil, "which", lambda name: name == manager)
+    with pytest.raises(SetupError) as raised:
+        system.ensure_window_libraries(for_tests=False)
+    assert f"\n  {command}\n" in str(raised.value)
+
+
+def test_a_failed_step_shows_its_last_words(tmp_path):
+    assert [percent_in(line) for line in ("  [51/102] Building", "[ 7%] x", "y")] == [50, 7, None]
+    with pytest.raises(SetupError, match=r"(?s)no compiler.*step\.log"):
+        run_step("Building", [sys.executable, "-c", "exit('no compiler')"], tmp_path / "step.log")
+
+
+def test_the_wheel_runs_with_its_resources(tmp_path):
+    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
+    subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+    script = "from app.paths import RESOURCES as r; print(r, len(list(r.rglob('*'))))"
+    found = subprocess.check_output(
+        [sys.executable, "-c", script], cwd=tmp_path / "site", text=True
+    )
+    inside = (tmp_path / "site" / "app" / "resources").resolve()
+    assert found.strip() == f"{inside} {len(list(RESOURCES.rglob('*')))}"

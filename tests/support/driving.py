@@ -1,0 +1,92 @@
+"""Using the window as a person does, with the mouse and the keyboard."""
+
+import asyncio
+import os
+import time
+from pathlib import Path
+
+from PySide6.QtCore import QMimeData, QPoint, QPointF, Qt, QUrl
+from PySide6.QtGui import QDragEnterEvent, QDropEvent
+from PySide6.QtTest import QTest
+from PySide6.QtWidgets import QApplication, QLabel, QPushButton
+
+LEFT = Qt.MouseButton.LeftButton
+
+
+async def until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the window never got there"
+        await asyncio.sleep(0.02)
+    return result
+
+
+class Driver:
+    def __init__(self, window):
+        self.window = window
+        self.workspace = window.workspace
+        self.models, self.adapters = window.chat.voice_bar.models, window.chat.voice_bar.adapters
+
+    def texts(self):
+        return "\n".join(w.text() for w in self.window.findChildren(QLabel) if w.isVisible())
+
+    async def sees(self, text, seconds=60):
+        await until(lambda: text in self.texts(), seconds)
+
+    async def click(self, name, within=None):
+        def found():
+            buttons = (within or self.window).findChildren(QPushButton)
+            return [
+                b for b in buttons if b.accessibleName() == name and b.isVisible() and b.isEnabled()
+            ]
+
+        QTest.mouseClick((await until(found))[-1], LEFT)
+        await asyncio.sleep(0.02)
+
+    async def choose(self, dropdown, text):
+        QTest.mouseClick(dropdown, LEFT)
+        view = dropdown.view()
+        await until(view.isVisible)
+        await asyncio.sleep(QApplication.doubleClickInterval() / 1000)  # Qt ignores a quicker one.
+        place = view.visualRect(dropdown.model().index(dropdown.findText(text), 0)).center()
+        QTest.mouseMove(view.viewport(), place)
+        QTest.mouseClick(view.viewport(), LEFT, pos=place)
+        dropdown.hidePopup()
+        await asyncio.sleep(0.02)
+
+    async def open(self, title):
+        listing = self.window.sidebar.list
+        (item,) = await until(lambda: listing.findItems(title, Qt.MatchFlag.MatchExactly))
+        QTest.mouseClick(listing.viewport(), LEFT, pos=listing.visualItemRect(item).center())
+        await asyncio.sleep(0.02)
+
+    def type(self, text, widget=None):
+        widget = widget or self.window.chat.composer.editor
+        widget.selectAll()
+        QTest.keyClicks(widget, text)
+        QTest.keyClick(widget, Qt.Key.Key_Return)
+
+    def drop(self, *paths):
+        data = QMimeData()
+        data.setUrls([QUrl.fromLocalFile(str(path)) for path in paths])
+        how = (Qt.DropAction.CopyAction, data, LEFT, Qt.KeyboardModifier.NoModifier)
+        QApplication.sendEvent(self.window, QDragEnterEvent(QPoint(500, 300), *how))
+        QApplication.sendEvent(self.window, QDropEvent(QPointF(500, 300), *how))
+
+    def replies(self):
+        """Return each reply's text and the adapter named under it, as they stand on screen."""
+        views = self.window.chat.transcript.replies
+        return [(view.text.toPlainText(), view.voice.text()) for view in views]
+
+    async def last_reply(self, seconds=60):
+        await until(lambda: self.replies() and not self.workspace.chat.writing, seconds)
+        return self.replies()[-1]
+
+    async def ask(self, text):
+        self.type(text)
+        return await self.last_reply()
+
+    async def photograph(self, name):
+        if folder := os.environ.get("LORIKEET_SCREENSHOTS"):
+            await asyncio.sleep(0.3)
+            self.window.grab().save(str(Path(folder) / f"{name}.png"))

@@ -1,0 +1,53 @@
+"""Making and changing models and adapters for the tests."""
+
+import json
+import shutil
+from pathlib import Path
+
+import ml_dtypes  # noqa: F401 - lets safetensors read bfloat16
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+from app.models import synthetic
+from app.paths import RESOURCES
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DATA = Path(__file__).parents[1] / "data"
+CASES = DATA / "cases"
+SAMPLES = RESOURCES / "samples"
+LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 9\n"
+
+
+def load_json(path):
+    return json.loads(path.read_text(encoding="utf-8"))
+
+
+def edit_json(path, **fields):
+    path.write_text(json.dumps((load_json(path) if path.exists() else {}) | fields), "utf-8")
+
+
+def edit_tensors(path, change):
+    tensors = {name: value.copy() for name, value in load_file(path).items()}
+    save_file(change(tensors), path, {"format": "pt"})
+
+
+def write_twin(smol, folder):
+    for file in smol.glob("*.json"):
+        shutil.copyfile(file, folder / file.name)
+    edit_json(folder / "config.json", model_type="qwen2", architectures=["Qwen2ForCausalLM"])
+    tensors = load_file(smol / "model.safetensors")
+    for name, weight in list(tensors.items()):
+        if name.endswith(("q_proj.weight", "k_proj.weight", "v_proj.weight")):
+            tensors[name.replace(".weight", ".bias")] = np.zeros(len(weight), weight.dtype)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def tiny_adapter(folder, **options):
+    return synthetic.write_adapter(folder, synthetic.linear_shapes(synthetic.TINY), **options)
+
+
+def library_state(core):
+    """Everything that a refused addition must leave as it was."""
+    folders = (core.paths.models, core.paths.adapters, core.paths.engine_adapters)
+    return core.models.all(), core.adapters.all(), sorted(p for f in folders for p in f.rglob("*"))

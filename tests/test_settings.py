@@ -1,0 +1,36 @@
+import json
+
+import pytest
+
+from app.errors import UserError
+from app.settings import EngineSettings, Settings, SettingsFile
+
+
+def test_saving_keeps_what_it_does_not_know(tmp_path):
+    path = tmp_path / "settings.json"
+    path.write_bytes(json.dumps({"later": 1, "theme": "dark"}).encode("utf-16"))
+    SettingsFile(path).save(engine=EngineSettings(threads=3))
+    loaded = SettingsFile(path).load()
+    assert (loaded.theme, loaded.engine.threads, json.loads(path.read_text())["later"]) == (
+        "dark",
+        3,
+        1,
+    )
+
+
+@pytest.mark.parametrize("text", ["{", "", '{"engine": {"threads": -1}}'])
+def test_a_damaged_file_is_set_aside(tmp_path, text):
+    (tmp_path / "settings.json").write_text(text)
+    file = SettingsFile(tmp_path / "settings.json")
+    assert file.load() == Settings()
+    (kept,) = tmp_path.glob("*damaged*")
+    assert (kept.read_text(), kept.name in file.problem) == (text, True)
+
+
+def test_variables(monkeypatch):
+    monkeypatch.setenv("LORIKEET_FLASH_ATTN", " OFF ")
+    monkeypatch.setenv("LORIKEET_GPU_LAYERS", "12")
+    assert EngineSettings().with_environment() == EngineSettings(flash_attn="off", gpu_layers=12)
+    monkeypatch.setenv("LORIKEET_THREADS", "many")
+    with pytest.raises(UserError, match="LORIKEET_THREADS must be auto or a number"):
+        EngineSettings().with_environment()

@@ -1,0 +1,20 @@
+import inspect
+
+import pytest
+
+from app.ui import launch
+
+
+@pytest.fixture(autouse=True)
+def qt(display, qtbot):
+    """With qtbot in use, an exception in a slot or a warning from Qt fails the test."""
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    test = pyfuncitem.obj
+    if not inspect.iscoroutinefunction(test):
+        return None
+    arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters}
+    launch.run(lambda: test(**arguments))
+    return True
