@@ -1,0 +1,56 @@
+"""What the benchmarks run on and against. Both are made once and kept in the build cache."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from app.models import synthetic
+from app.models.checkpoint import import_checkpoint
+from app.progress import Progress
+from installer.source import system
+from installer.source.console import run_step
+from installer.source.vendored import llama_cpp_source
+
+QWEN_05B = synthetic.TINY | {
+    "hidden_size": 896,
+    "intermediate_size": 4864,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 14,
+    "num_key_value_heads": 2,
+    "vocab_size": 151936,
+    "max_position_embeddings": 32768,
+    "rope_theta": 1e6,
+}
+
+
+def shaped_model(quant: str) -> Path:
+    """Return a GGUF with the shape of Qwen2.5-0.5B and random weights."""
+    path = system.cache_folder() / f"qwen2.5-0.5b-shape-{quant}.gguf"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            folder = synthetic.write_checkpoint(Path(scratch), QWEN_05B, dtype=np.float16)
+            import_checkpoint(folder, folder / path.name, "random", quant, Progress())
+            (folder / path.name).rename(path)
+    return path
+
+
+def peer_program(name: str) -> Path:
+    """Build one of llama.cpp's own programs for the CPU, from the engine's source. Needs CMake."""
+    source = llama_cpp_source()
+    build = source.with_name(f"{source.name}-peer")
+    places = os.pathsep.join(map(str, (build / "bin", build / "bin" / "Release")))
+    if shutil.which(name, path=places) is None:
+        options = [
+            "-DCMAKE_BUILD_TYPE=Release",
+            "-DLLAMA_USE_PREBUILT_UI=OFF",
+            "-DLLAMA_OPENSSL=OFF",
+        ]
+        log = build.with_name("peer.log")
+        run_step(f"Configuring {name}", ["cmake", "-S", source, "-B", build, *options], log)
+        jobs = ["--config", "Release", "--parallel", str(os.cpu_count() or 2)]
+        run_step(f"Building {name}", ["cmake", "--build", build, "--target", name, *jobs], log)
+    return Path(shutil.which(name, path=places) or name)
