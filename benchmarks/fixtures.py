@@ -4,6 +4,7 @@ import os
 import shutil
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from installer.source import system
 from installer.source.console import run_step
 from installer.source.vendored import llama_cpp_source
 
-QWEN_05B = synthetic.TINY | {
+QWEN_05B: dict[str, Any] = synthetic.TINY | {
     "hidden_size": 896,
     "intermediate_size": 4864,
     "num_hidden_layers": 24,

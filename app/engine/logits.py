@@ -39,7 +39,8 @@ def likeliest(logits: Floats, count: int) -> np.ndarray:
     peaks = np.maximum.reduce(logits[:whole].reshape(-1, _LANES))
     _check_peak(np.maximum.reduce(np.maximum(peaks, logits[-_LANES:])))
     peaks.partition(-count)
-    return (logits >= peaks[-count]).nonzero()[0]
+    ids: np.ndarray = (logits >= peaks[-count]).nonzero()[0]
+    return ids
 
 
 def ranked(logits: Floats, count: int) -> list[int]:

@@ -32,7 +32,7 @@ def test_choosing_among_quantizations(core, hub, published):
     assert core.models.add("me/tiny-GGUF", Progress()).name == "tiny-q4_0"
     address = f"{hub.address}/me/tiny-GGUF/blob/main/tiny-f16.gguf"
     assert core.models.add(address, Progress()).name == "tiny-f16"
-    with pytest.raises(UserError, match="no q6_k file. Choose from f16, q4_0, q8_0"):
+    with pytest.raises(UserError, match=r"no q6_k file\. Choose from f16, q4_0, q8_0"):
         core.models.add("me/tiny-GGUF:Q6_K", Progress())
 
 
