@@ -3,8 +3,8 @@
 _FEWEST, _MOST = 8, 512
 # On the CPU a step can be aborted between two operations, so it may be long, which is faster.
 # On a GPU a step runs to its end, and Stop has to wait for it.
-_CPU_SECONDS, _GPU_SECONDS = 2.0, 0.25
-_FLOPS_PER_THREAD = 80e9
+_CPU_SECONDS, _GPU_SECONDS = 10.0, 0.25
+_FLOPS_PER_THREAD = 40e9
 _FIRST_GPU_STEP = 16
 
 
@@ -13,7 +13,8 @@ class Pacing:
 
     def __init__(self, parameters: int, threads: int, *, on_gpu: bool) -> None:
         self._target = _GPU_SECONDS if on_gpu else _CPU_SECONDS
-        guess = _CPU_SECONDS * threads * _FLOPS_PER_THREAD / (2 * max(parameters, 1))
+        self.tokens_per_second = threads * _FLOPS_PER_THREAD / (2 * max(parameters, 1))
+        guess = _CPU_SECONDS * self.tokens_per_second
         self.size = _MOST
         while self.size > _FEWEST and self.size > (_FIRST_GPU_STEP if on_gpu else guess):
             self.size //= 2
@@ -21,6 +22,7 @@ class Pacing:
     def record(self, tokens: int, seconds: float) -> None:
         if tokens * 2 <= self.size:
             return  # A short step is mostly overhead, and says little about a full one.
+        self.tokens_per_second = tokens / max(seconds, 1e-6)
         full_step = seconds * self.size / tokens
         if full_step < self._target / 2.5:
             self.size = min(self.size * 2, _MOST)

@@ -14,6 +14,8 @@ from app.engine.slots import Slot, Slots
 from app.engine.tokenizer import Tokenizer
 from app.errors import UserError, explain
 
+_REPORT_EVERY_SECONDS = 0.3
+
 
 @dataclass(eq=False)
 class _Entry:
@@ -32,7 +34,9 @@ class Scheduler:
         self._tokenizer = tokenizer
         self._model_file = request.model
         self._interrupted = False
-        self.context = llama.Context(model, request, lambda: self._interrupted)
+        self._report: Callable[[float], None] = lambda now: None
+        self._report_at = 0.0
+        self.context = llama.Context(model, request, self._between_operations)
         self._slots = Slots(model, self.context)
         self._adapters = AdapterPool(model, self.context, request.adapter_bytes)
         self._pacing = Pacing(model.parameters, request.threads, on_gpu=request.gpu_layers > 0)
@@ -40,6 +44,13 @@ class Scheduler:
         self._entries: dict[int, _Entry] = {}
         self._current: _Entry | None = None
         self._slot: Slot | None = None  # the current job's, until another job has a turn
+
+    def _between_operations(self) -> bool:
+        """Return whether to abort. llama.cpp asks this all through a step of several tokens."""
+        if (now := time.perf_counter()) > self._report_at:
+            self._report_at = now + _REPORT_EVERY_SECONDS
+            self._report(now)
+        return self._interrupted
 
     def submit(self, job_id: int, job: Job, emit: Callable[[Event], None]) -> None:
         with self._changed:
@@ -112,7 +123,14 @@ class Scheduler:
         start = len(slot.tokens)
         stop = min(len(run.tokens), start + self._pacing.size, run.next_output + llama.MAX_OUTPUTS)
         chunk, outputs = run.tokens[start:stop], max(stop - run.next_output, 0)
-        began = time.perf_counter()
+        began, cached = time.perf_counter(), min(run.cached or 0, start)
+        if len(chunk) > 1:
+
+            def estimate(now: float) -> None:
+                read = min((now - began) * self._pacing.tokens_per_second, len(chunk) - 1)
+                emit(Working(start + int(read) - cached, len(run.tokens) - cached))
+
+            self._report, self._report_at = estimate, began + _REPORT_EVERY_SECONDS
         outcome = self.context.decode(slot.number, chunk, start, outputs)
         if outcome == "aborted":
             self._slots.reconcile(slot)
@@ -123,7 +141,6 @@ class Scheduler:
             slot.tokens += chunk
             if len(chunk) > 1:
                 self._pacing.record(len(chunk), time.perf_counter() - began)
-                cached = min(run.cached or 0, start)
                 emit(Working(stop - cached, len(run.tokens) - cached))
             for index in range(len(chunk) - outputs, len(chunk)):
                 run.take(self.context.logits(index), emit)
