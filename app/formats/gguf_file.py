@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValue, GGUFValueType, dequantize
 
 from app.errors import UserError
 from app.files import check_not_placeholder
@@ -42,22 +42,28 @@ class GgufTensor:
     offset: int
     size: int
 
-    def rows(self, start: int = 0, stop: int | None = None) -> Floats:
-        """Return rows of a matrix, dequantized."""
+    def raw(self, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """Return rows as they are stored, as [rows, bytes]. A vector's rows are its values."""
         count = self.shape[0]
         stop = count if stop is None else min(stop, count)
         row_size = self.size // count
         raw = np.fromfile(
             self.path, np.uint8, (stop - start) * row_size, offset=self.offset + start * row_size
         )
+        if raw.size != (stop - start) * row_size:
+            raise UserError(f"{self.path.name} changed while it was being read. Try again.")
+        return raw.reshape(stop - start, row_size)
+
+    def rows(self, start: int = 0, stop: int | None = None) -> Floats:
+        """Return rows, dequantized."""
         try:
-            values = dequantize(raw.reshape(stop - start, -1), GGMLQuantizationType(self.kind))
+            values = dequantize(self.raw(start, stop), GGMLQuantizationType(self.kind))
         except (NotImplementedError, ValueError) as error:
             raise UserError(
                 f"{self.path.name} stores a tensor in a type that Lorikeet cannot read back. "
                 "Use another quantization of it."
             ) from error
-        return np.asarray(values, np.float32)
+        return np.asarray(values, np.float32).reshape(-1, *self.shape[1:])
 
 
 @dataclass(frozen=True)
@@ -83,6 +89,11 @@ class Gguf:
         values = value if isinstance(value, list) else [value]
         return max((v for v in values if isinstance(v, int)), default=default)
 
+    @property
+    def head_size(self) -> int:
+        heads = max(self.number("attention.head_count"), 1)
+        return self.number("attention.key_length", self.number("embedding_length") // heads)
+
     def array(self, key: str) -> list[Any]:
         """Return an array, reading it now if it is one of the long ones."""
         value = self.metadata.get(key)
@@ -91,10 +102,26 @@ class Gguf:
                 value = _Cursor(data, value.offset).array(longest=len(data))
         return value if isinstance(value, list) else []
 
+    def typed_metadata(self) -> dict[str, GGUFValue]:
+        """Return every value with its type, and text as its bytes, for writing a faithful copy."""
+        values = {}
+        with _mapped(self.files[0]) as data:
+            cursor = _Cursor(data, 16, verbatim=True)
+            for _ in range(cursor.count(13)):
+                key, kind = cursor.string().decode(errors="replace"), cursor.scalar("I")
+                if kind != _ARRAY:
+                    values[key] = GGUFValue(cursor.value(kind), GGUFValueType(kind))
+                    continue
+                inner = GGUFValueType(_Cursor(data, cursor.at).scalar("I"))
+                if items := cursor.array(longest=len(data)):  # The package writes no empty array.
+                    values[key] = GGUFValue(items, GGUFValueType.ARRAY, inner)
+        return values
+
 
 class _Cursor:
-    def __init__(self, data: mmap.mmap, at: int) -> None:
+    def __init__(self, data: mmap.mmap, at: int, *, verbatim: bool = False) -> None:
         self._data = data
+        self._verbatim = verbatim
         self.at = at
 
     def scalar(self, code: str) -> Any:
@@ -108,10 +135,11 @@ class _Cursor:
             raise EOFError
         return count
 
-    def string(self) -> str:
+    def string(self) -> Any:
         length = self.count(1)
         self.at += length
-        return self._data[self.at - length : self.at].decode(errors="replace")
+        text = self._data[self.at - length : self.at]
+        return text if self._verbatim else text.decode(errors="replace")
 
     def value(self, kind: int) -> Any:
         if kind == _STRING:

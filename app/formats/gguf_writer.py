@@ -8,28 +8,35 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-from gguf import GGMLQuantizationType, GGUFValueType, GGUFWriter
+from gguf import (
+    GGML_QUANT_SIZES,
+    GGMLQuantizationType,
+    GGUFValue,
+    GGUFValueType,
+    GGUFWriter,
+    quantize,
+)
 
 from app.errors import UserError
 from app.formats.tensors import Floats
 from app.progress import Progress
 
 F32, F16, BF16 = GGMLQuantizationType.F32, GGMLQuantizationType.F16, GGMLQuantizationType.BF16
-_DTYPES: dict[GGMLQuantizationType, Any] = {
-    F32: np.float32,
-    F16: np.float16,
-    BF16: ml_dtypes.bfloat16,
-}
+Q8_0 = GGMLQuantizationType.Q8_0
+FLOAT_KINDS: dict[int, Any] = {F32: np.float32, F16: np.float16, BF16: ml_dtypes.bfloat16}
 
 
 @dataclass(frozen=True)
 class TensorPlan:
-    """A tensor to write. `chunks` is called when its turn comes, and yields its rows in order."""
+    """A tensor to write. `chunks` is called when its turn comes, and yields its rows in order.
+
+    A chunk of floats is stored as `kind`, and a chunk of bytes is in that form already.
+    """
 
     name: str
     shape: tuple[int, ...]
     kind: GGMLQuantizationType
-    chunks: Callable[[], Iterable[Floats]]
+    chunks: Callable[[], Iterable[np.ndarray]]
 
     @classmethod
     def of(cls, name: str, values: Floats) -> "TensorPlan":
@@ -37,7 +44,8 @@ class TensorPlan:
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape) * int(np.dtype(_DTYPES[self.kind]).itemsize)
+        block, block_bytes = GGML_QUANT_SIZES[self.kind]
+        return math.prod(self.shape) // block * block_bytes
 
 
 def write_gguf(
@@ -66,12 +74,16 @@ def _write_header(
     writer = GGUFWriter(path, architecture)
     try:
         for key, value in metadata.items():
+            if isinstance(value, GGUFValue):
+                writer.add_key_value(key, value.value, value.type, value.sub_type)
+                continue
             # llama.cpp wants its counts and ids unsigned; the package would make them signed.
             kind = GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value)
             writer.add_key_value(key, value, kind)
         for tensor in tensors:
-            dtype = np.dtype(_DTYPES[tensor.kind])
-            writer.add_tensor_info(tensor.name, tensor.shape, dtype, tensor.size, tensor.kind)
+            writer.add_tensor_info(
+                tensor.name, tensor.shape, np.dtype("f"), tensor.size, tensor.kind
+            )
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
@@ -80,10 +92,14 @@ def _write_header(
     return int(writer.data_alignment)
 
 
-def _stored(chunk: Floats, tensor: TensorPlan) -> np.ndarray:
+def _stored(chunk: np.ndarray, tensor: TensorPlan) -> np.ndarray:
+    if chunk.dtype == np.uint8:
+        return chunk
     peak = max(float(chunk.max()), -float(chunk.min()))
     if not math.isfinite(peak):
         raise UserError(f"{tensor.name} holds NaN or infinite values, so the weights are broken.")
-    if tensor.kind == F16 and peak > float(np.finfo(np.float16).max):
-        raise UserError(f"{tensor.name} has values too large for f16. Import it as bf16 instead.")
-    return chunk.astype(_DTYPES[tensor.kind], copy=False)
+    if tensor.kind in (F16, Q8_0) and peak > float(np.finfo(np.float16).max):
+        raise UserError(f"{tensor.name} has values too large for f16. Use the model as bf16.")
+    if tensor.kind in FLOAT_KINDS:
+        return chunk.astype(FLOAT_KINDS[tensor.kind], copy=False)
+    return np.asarray(quantize(chunk, tensor.kind))

@@ -1,5 +1,6 @@
 """A tensor in a trainer's file, whatever the file's format."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
 FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
-_VALUES_PER_CHUNK = 1 << 23
+_VALUES_PER_CHUNK = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,11 @@ class StoredTensor:
     shape: tuple[int, ...]
     dtype: str
     read: Callable[[slice], np.ndarray]
+
+    @classmethod
+    def computed(cls, shape: tuple[int, ...], make: Callable[[], np.ndarray]) -> "StoredTensor":
+        """For a tensor small enough to be worked out whole at each read."""
+        return cls(shape, "F32", lambda rows: make()[rows])
 
     def rows(self, start: int = 0, stop: int | None = None) -> Floats:
         stop = self.shape[0] if stop is None else min(stop, self.shape[0])
@@ -34,7 +40,7 @@ class StoredTensor:
 
 
 def row_ranges(shape: tuple[int, ...], multiple: int = 1) -> Iterator[tuple[int, int]]:
-    width = shape[1] if len(shape) > 1 else 1
+    width = max(math.prod(shape[1:]), 1)
     step = max(_VALUES_PER_CHUNK // (width * multiple), 1) * multiple
     for start in range(0, shape[0], step):
         yield start, min(start + step, shape[0])

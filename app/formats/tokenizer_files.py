@@ -16,6 +16,7 @@ NAMES = (
     "tokenizer.json",
     "tokenizer_config.json",
 )
+REASONING_TAGS = ("<think>", "</think>", "[THINK]", "[/THINK]")
 ROLES = ("bos", "eos", "unk", "pad")
 
 

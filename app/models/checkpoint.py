@@ -15,7 +15,10 @@ from app.formats.tensor_names import (
     HEAD,
     gguf_module,
     has_interleaved_rows,
+    in_architecture,
     interleave_rows,
+    is_loaded,
+    norm_offset,
 )
 from app.formats.tensors import FLOAT_TYPES, Floats, StoredTensor
 from app.models import quants
@@ -93,7 +96,7 @@ def _matched(stored: dict[str, StoredTensor], layout: Layout) -> dict[str, Store
         if name.endswith("rotary_emb.inv_freq"):
             continue  # A table that follows from the config.
         path, _, part = name.rpartition(".")
-        module = gguf_module(path) or ""
+        module = in_architecture(layout.architecture, gguf_module(path) or "")
         if module not in expected or part not in ("weight", "bias"):
             raise UserError(
                 f"This checkpoint has a tensor, {name}, that its architecture has no place for. "
@@ -109,6 +112,11 @@ def _matched(stored: dict[str, StoredTensor], layout: Layout) -> dict[str, Store
     if layout.tied:
         del expected[HEAD]
         _drop_copied_head(tensors)
+    if unread := [name for name in tensors if not is_loaded(layout.architecture, name)]:
+        raise UserError(
+            f"This checkpoint has {some_of(unread)}, which llama.cpp does not apply in the "
+            f"{layout.architecture} architecture. It cannot be run as it was trained."
+        )
     if missing := [module for module in expected if f"{module}.weight" not in tensors]:
         raise UserError(
             f"This checkpoint is missing the weights for {some_of(missing)}. "
@@ -128,7 +136,10 @@ def _drop_copied_head(tensors: dict[str, StoredTensor]) -> None:
 
 def _plan(name: str, tensor: StoredTensor, layout: Layout, storage: str) -> TensorPlan:
     kind = _KINDS[storage] if len(tensor.shape) == 2 else F32
-    if has_interleaved_rows(layout.architecture, name.rpartition(".")[0]):
+    module = name.rpartition(".")[0]
+    if offset := norm_offset(layout.architecture, module):
+        return TensorPlan(name, tensor.shape, kind, lambda: [tensor.rows() + offset])
+    if has_interleaved_rows(layout.architecture, module):
         return TensorPlan(name, tensor.shape, kind, partial(_interleaved, tensor, layout.head_size))
     return TensorPlan(name, tensor.shape, kind, tensor.chunks)
 

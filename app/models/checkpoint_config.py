@@ -11,7 +11,20 @@ from app.formats.tensor_names import ARCHITECTURES
 from app.formats.tensors import Floats
 
 _USE_A_GGUF = "Add a GGUF of this model instead."
-_DEFAULT_CONTEXT = {"qwen2": 32768, "llama": 2048, "mistral": 131072}
+_GEMMA = {"max_position_embeddings": 8192, "head_dim": 256, "tie_word_embeddings": True}
+_GEMMA_2 = _GEMMA | {"sliding_window": 4096, "query_pre_attn_scalar": 256}
+# What transformers assumes where config.json is silent.
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "qwen2": {"max_position_embeddings": 32768},
+    "qwen3": {"max_position_embeddings": 32768, "head_dim": 128},
+    "llama": {"max_position_embeddings": 2048},
+    "mistral": {"max_position_embeddings": 131072},
+    "gemma": _GEMMA,
+    "gemma2": _GEMMA_2 | {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
+    "gemma3_text": _GEMMA_2 | {"max_position_embeddings": 131072, "rope_theta": 1e6},
+    "phi3": {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5, "sliding_window": None},
+}
+_LARGEST_GEMMA_LAYERS = {"gemma2": 46, "gemma3_text": 62}
 
 
 @dataclass(frozen=True)
@@ -38,10 +51,12 @@ def read_layout(config: dict[str, Any]) -> Layout:
             f"This checkpoint is already quantized ({method}), and Lorikeet imports only "
             f"unquantized weights. {_USE_A_GGUF}"
         )
-    if (activation := config.get("hidden_act", "silu")) not in ("silu", "swish"):
+    usual = ("gelu_pytorch_tanh", "gelu") if kind.startswith("gemma") else ("silu", "swish")
+    activation = config.get("hidden_activation") or config.get("hidden_act") or usual[0]
+    if activation not in usual:
         raise UserError(f"This checkpoint uses the {activation} activation, which cannot be run.")
     try:
-        return _layout(kind, config)
+        return _layout(kind, _DEFAULTS[kind] | config)
     except KeyError as error:
         raise UserError(f"config.json has no {error.args[0]}. Get the file again.") from error
     except (TypeError, ValueError, AttributeError, ArithmeticError) as error:
@@ -61,10 +76,10 @@ def _layout(kind: str, config: dict[str, Any]) -> Layout:
         count("num_attention_heads"),
     )
     kv_heads, head_size = count("num_key_value_heads", heads), count("head_dim", width // heads)
-    context = count("max_position_embeddings", _DEFAULT_CONTEXT[kind])
+    context = count("max_position_embeddings")
     rope, factors = _rope(config, head_size, context)
     # llama.cpp attends to everything in these architectures, which is right only within the window.
-    if kind == "mistral" or config.get("use_sliding_window"):
+    if kind in ("mistral", "phi3") or config.get("use_sliding_window"):
         context = min(context, int(config.get("sliding_window", 4096) or context))
     own = {
         "block_count": count("num_hidden_layers"),
@@ -79,6 +94,7 @@ def _layout(kind: str, config: dict[str, Any]) -> Layout:
         "attention.layer_norm_rms_epsilon": float(config.get("rms_norm_eps", 1e-6)),
         "rope.dimension_count": head_size,
         **rope,
+        **(_gemma_attention(kind, config, head_size) if kind in _LARGEST_GEMMA_LAYERS else {}),
     }
     queries, keys, table = heads * head_size, kv_heads * head_size, (count("vocab_size"), width)
     shapes: dict[str, tuple[int, ...]] = {
@@ -90,6 +106,14 @@ def _layout(kind: str, config: dict[str, Any]) -> Layout:
         "attn_output": (width, queries),
         "ffn_down": (width, inner),
     }
+    if kind in ("qwen3", "gemma3_text"):
+        shapes |= dict.fromkeys(("attn_q_norm", "attn_k_norm"), (head_size,))
+    if kind in _LARGEST_GEMMA_LAYERS:
+        shapes |= dict.fromkeys(("post_attention_norm", "post_ffw_norm"), (width,))
+    if kind == "phi3":
+        split = ("attn_q", "attn_k", "attn_v", "ffn_gate")
+        shapes = {name: shape for name, shape in shapes.items() if name not in split}
+        shapes |= {"attn_qkv": (queries + 2 * keys, width), "ffn_up": (2 * inner, width)}
     architecture = ARCHITECTURES[kind]
     metadata = {f"{architecture}.{key}": value for key, value in own.items()}
     tied = bool(config.get("tie_word_embeddings", False))
@@ -98,11 +122,36 @@ def _layout(kind: str, config: dict[str, Any]) -> Layout:
     )
 
 
+def _gemma_attention(kind: str, config: dict[str, Any], head_size: int) -> dict[str, Any]:
+    layers = config["num_hidden_layers"]
+    # llama.cpp reads no attention scale. It knows the largest model by its number of layers.
+    largest = layers == _LARGEST_GEMMA_LAYERS[kind]
+    assumed = config["hidden_size"] // config["num_attention_heads"] if largest else head_size
+    if config["query_pre_attn_scalar"] != assumed or config.get("use_bidirectional_attention"):
+        raise UserError(f"This Gemma attends otherwise than llama.cpp does. {_USE_A_GGUF}")
+    period = 2 if kind == "gemma2" else config.get("sliding_window_pattern", 6)
+    sliding = [name == "sliding_attention" for name in config.get("layer_types") or []]
+    own: dict[str, Any] = {
+        "attention.sliding_window": int(config["sliding_window"]),
+        "attention.sliding_window_pattern": sliding or int(period),
+    }
+    for cap in ("attn_logit_softcapping", "final_logit_softcapping"):
+        if kind == "gemma2" or (cap.startswith("final") and config.get(cap)):
+            own[cap] = float(config[cap])
+    if kind == "gemma2":
+        return own
+    local = (config.get("rope_parameters") or {}).get("sliding_attention") or {}
+    base = local.get("rope_theta") or config.get("rope_local_base_freq") or 10000
+    return own | {"rope.freq_base_swa": float(base)}
+
+
 def _rope(
     config: dict[str, Any], head_size: int, context: int
 ) -> tuple[dict[str, Any], Floats | None]:
     # transformers 5 gathers these under rope_parameters.
-    rope = {**config, **(config.get("rope_parameters") or {}), **(config.get("rope_scaling") or {})}
+    gathered = config.get("rope_parameters") or {}
+    gathered = gathered.get("full_attention", gathered)
+    rope = {**config, **gathered, **(config.get("rope_scaling") or {})}
     base = float(rope.get("rope_theta") or 10000)
     metadata: dict[str, Any] = {"rope.freq_base": base}
     method = rope.get("rope_type") or rope.get("type") or "default"

@@ -8,7 +8,7 @@ from pathlib import Path
 from app.database import Database, new_id
 from app.engine.voice import ModelFile
 from app.errors import UserError
-from app.files import scratch_folder
+from app.files import remove_files, scratch_folder
 from app.formats.gguf_file import Gguf, read_gguf_set, shard_names
 from app.models import names, quants
 from app.models.acquire import Acquisition
@@ -114,6 +114,7 @@ class ModelLibrary:
             return model
         facts = facts_of(read_gguf_set(model.path))
         self._database.update("models", model.id, facts=facts.model_dump_json())
+        self._forget_caches(model)
         return replace(model, facts=facts)
 
     def header(self, model: Model) -> Gguf:
@@ -130,5 +131,8 @@ class ModelLibrary:
         self._database.rows("DELETE FROM models WHERE id = ?", model.id)
         if model.owned and all(other.path != model.path for other in self.all()):
             shutil.rmtree(model.path.parent, ignore_errors=True)
-        for cached in self._paths.engine_adapters.glob(f"*-{model.facts.fingerprint[:16]}.gguf"):
-            cached.unlink(missing_ok=True)
+        self._forget_caches(model)
+
+    def _forget_caches(self, model: Model) -> None:
+        for folder in (self._paths.engine_adapters, self._paths.derived_models):
+            remove_files(folder.glob(f"*-{model.facts.fingerprint[:16]}.*"))

@@ -51,7 +51,7 @@ def unused(name: str, entries: Sequence[Named], kind: str) -> str:
     return next(c for c in candidates if not any(same(entry.name, c) for entry in entries))
 
 
-def find(name: str, entries: Sequence[Entry], kind: str) -> Entry:
+def find(name: str, entries: Sequence[Entry], kind: str, adding: str = "") -> Entry:
     if found := next((entry for entry in entries if same(entry.name, name)), None):
         return found
     names = [entry.name for entry in entries]
@@ -59,5 +59,5 @@ def find(name: str, entries: Sequence[Entry], kind: str) -> Entry:
     hint = f"Did you mean {near[0]}?" if near else f"The library has {some_of(names, 6)}."
     raise UserError(
         f"There is no {kind} named {tidy(name)}. "
-        + (hint if names else f"Add one with `lorikeet {kind} add SOURCE`.")
+        + (hint if names else f"Add one with `{adding or f'lorikeet {kind} add SOURCE'}`.")
     )

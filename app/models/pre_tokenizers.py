@@ -70,6 +70,9 @@ def byte_level(tokenizer: dict[str, Any]) -> tuple[str, bool]:
 def space_prefix(tokenizer: dict[str, Any]) -> str:
     """Return where a SentencePiece-style tokenizer adds a space; see `gguf_keys.SPACE_PREFIX`."""
     steps, normalizers = _steps(tokenizer.get("pre_tokenizer")), _steps(tokenizer.get("normalizer"))
+    # Gemma splits at spaces, after it has replaced every one of them.
+    if _ESCAPE_SPACES in normalizers:
+        steps = [step for step in steps if step.get("pattern") != {"String": " "}]
     if not steps and normalizers in ([_PREPEND_SPACE, _ESCAPE_SPACES], [_ESCAPE_SPACES]):
         return "legacy" if _PREPEND_SPACE in normalizers else "never"
     if normalizers:

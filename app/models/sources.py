@@ -10,6 +10,10 @@ from app.errors import UserError
 
 _HUB_HOSTS = ("huggingface.co", "www.huggingface.co", "hf.co")
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*?)(?::(?P<quant>[\w.-]+))?", re.ASCII)
+_HUB_PLACE = re.compile(
+    r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?=[/@])(?P<path>(?:/[^/@\\]+)*/?)(?:@(?P<revision>[\w./-]+))?",
+    re.ASCII,
+)
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".json", ".zip")
 
 
@@ -35,6 +39,10 @@ def parse_source(text: str | Path) -> Path | HubSource:
         match = _HUB_ID.fullmatch(text)
         if match and not Path(text).exists() and not text.lower().endswith(_FILE_SUFFIXES):
             return HubSource(match["repo"], match["quant"])
+        match = _HUB_PLACE.fullmatch(text)
+        # A path with a typing mistake in it starts with a folder that is here.
+        if match and not os.path.exists(text.partition("/")[0]):  # noqa: PTH110
+            return HubSource(match["repo"], None, match["revision"], match["path"].strip("/"))
     # Links are not followed: in a Hugging Face cache, only they have the files' real names.
     path = Path(os.path.abspath(os.path.expanduser(text)))  # noqa: PTH100, PTH111
     if not os.path.exists(path):  # noqa: PTH110
