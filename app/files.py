@@ -3,11 +3,12 @@
 import codecs
 import hashlib
 import json
+import re
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,11 @@ from app.errors import UserError
 from app.wording import size_text
 
 _LFS_POINTER = b"version https://git-lfs"
+_HIGH_BYTES = re.compile(rb"[\x80-\xff]+")
+_CODE_PAGES = [
+    *("gb18030", "big5", "cp932", "euc_jp", "cp949"),
+    *("cp1251", "koi8_r", "cp1253", "cp1255", "cp1256", "cp874", "cp1252"),
+]
 
 
 def check_not_placeholder(path: Path) -> None:
@@ -37,6 +43,44 @@ def check_not_placeholder(path: Path) -> None:
 
 def read_text(path: Path) -> str:
     return decode_text(path.read_bytes(), path.name)
+
+
+def read_any_text(path: Path) -> str:
+    """Read prose, which unlike a config is often saved in a legacy code page."""
+    return decode_any_text(path.read_bytes(), path.name)
+
+
+def decode_any_text(data: bytes, name: str) -> str:
+    try:
+        text = decode_text(data, name)
+    except UserError:
+        text = decode_text(data.decode(_code_page(data, name), "replace").encode(), name)
+    if "\0" in text:
+        raise _not_text(name)
+    return text
+
+
+def _not_text(name: str) -> UserError:
+    return UserError(f"{name} is not a text file, or is in an unusual encoding. Save it as UTF-8.")
+
+
+def _code_page(data: bytes, name: str) -> str:
+    from charset_normalizer import from_bytes  # Slow to import, and seldom needed.
+
+    # In Western text an accented letter stands among plain ones. In other scripts, and in
+    # multi-byte encodings, high bytes come in runs. Statistics misjudge short Western texts.
+    runs = _HIGH_BYTES.findall(data[: 1 << 20])
+    if sum(len(run) for run in runs if len(run) > 2) * 3 < sum(map(len, runs)):
+        matches = from_bytes(data, cp_isolation=["cp1252", "cp1250", "cp1254", "cp932", "big5"])
+        best = matches.best()
+        if best is None or any(
+            m.chaos <= best.chaos and "cp1252" in m.could_be_from_charset for m in matches
+        ):
+            return "cp1252"
+        return best.encoding
+    if (best := from_bytes(data, cp_isolation=_CODE_PAGES).best()) is None:
+        raise _not_text(name)
+    return best.encoding
 
 
 def decode_text(data: bytes, name: str) -> str:
@@ -92,6 +136,21 @@ def check_room(folder: Path, needed: int) -> None:
             f"This needs {size_text(needed)} of disk space, and {folder} has {size_text(free)}. "
             "Free some space and try again."
         )
+
+
+def check_writable(target: Path, keep: Iterable[Path] = ()) -> None:
+    """Refuse, before the work is done, a place where it cannot be saved or would cost a file."""
+    if target.is_dir() or not target.absolute().parent.is_dir():
+        raise UserError(f"{target} is a folder, or is in one that does not exist. Name a file.")
+    if target.exists() and any(path.is_file() and target.samefile(path) for path in keep):
+        raise UserError(f"{target.name} is in use here, and would be lost. Choose another name.")
+
+
+def remove_files(paths: Iterable[Path]) -> None:
+    """Delete cached files. Windows keeps one that is open, and it is then left for another time."""
+    for path in list(paths):
+        with suppress(OSError):
+            path.unlink()
 
 
 @contextmanager

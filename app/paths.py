@@ -54,3 +54,7 @@ class Paths:
     @property
     def engine_adapters(self) -> Path:
         return self.cache / "adapters"
+
+    @property
+    def derived_models(self) -> Path:
+        return self.cache / "derived"

@@ -42,7 +42,7 @@ def read_gguf_adapter(path: Path) -> Lora:
         pairs = {m: replace(pair, scale=alpha / pair.rank) for m, pair in pairs.items()}
     address = file.text("general.base_model.0.repo_url").removeprefix("https://huggingface.co/")
     base = address or file.text("general.base_model.0.name")
-    return Lora(pairs, base, architecture=file.architecture)
+    return Lora(pairs, base, "GGUF LoRA", architecture=file.architecture)
 
 
 def _stored(tensor: GgufTensor) -> StoredTensor:

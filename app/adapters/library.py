@@ -1,159 +1,231 @@
 """The adapters that the user has added: stable entries over immutable versions."""
 
+import contextlib
 import hashlib
 import shutil
 import sqlite3
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from app.adapters import locate
+from app.adapters import layout
+from app.adapters.entry import Adapter, Manner, Origin
 from app.adapters.facts import AdapterFacts, facts_of, read_lora
-from app.adapters.fit import Fit, judge
 from app.adapters.lora import check_values
-from app.adapters.verify import verify
-from app.adapters.writer import write_for_engine
+from app.adapters.places import Place, open_place
+from app.adapters.preparer import Preparer
 from app.database import Database, new_id
-from app.errors import UserError
-from app.files import replacing, scratch_folder, sha256
+from app.errors import UserError, explain
+from app.files import scratch_folder, sha256
 from app.models import names
 from app.models.library import Model, ModelLibrary
 from app.models.sources import parse_source
 from app.paths import Paths
 from app.progress import Progress
-from app.wording import well_formed
 
-# Raise this when the same files would be written or judged otherwise: it retires cached results.
-_CONVERSION = 1
-_CURRENT = """
-    SELECT adapters.*, facts FROM adapters JOIN adapter_versions
-    ON adapter_id = id AND adapter_versions.digest = adapters.digest
+_VERSIONS = """
+    SELECT adapters.*, facts, adapter_versions.digest AS version
+    FROM adapters JOIN adapter_versions ON adapter_id = id
 """
-
-
-@dataclass(frozen=True)
-class Adapter:
-    id: str
-    name: str
-    source: str
-    model_id: str | None
-    digest: str
-    path: Path  # the folder with our copy of its files
-    facts: AdapterFacts
+_CURRENT = f"{_VERSIONS} AND adapter_versions.digest = adapters.digest"
 
 
 class AdapterLibrary:
-    def __init__(self, database: Database, paths: Paths, models: ModelLibrary) -> None:
+    def __init__(
+        self, database: Database, paths: Paths, models: ModelLibrary, preparer: Preparer
+    ) -> None:
         self._database = database
         self._paths = paths
         self._models = models
+        self._preparer = preparer
+        self._borrowed: dict[str, Adapter] = {}
+        self._unreadable: dict[tuple[str, str], str] = {}  # why, by entry and stamp
 
     def all(self) -> list[Adapter]:
         rows = self._database.rows(f"{_CURRENT} ORDER BY name COLLATE NOCASE")
         return [self._adapter(row) for row in rows]
 
-    def get(self, adapter_id: str) -> Adapter | None:
-        rows = self._database.rows(f"{_CURRENT} WHERE id = ?", adapter_id)
-        return self._adapter(rows[0]) if rows else None
+    def get(self, adapter_id: str, digest: str | None = None) -> Adapter | None:
+        """Return an entry as it is now, or with one of its earlier versions."""
+        if digest is None:
+            rows = self._database.rows(f"{_CURRENT} WHERE id = ?", adapter_id)
+        else:
+            query = f"{_VERSIONS} WHERE id = ? AND version = ?"
+            rows = self._database.rows(query, adapter_id, digest)
+        return self._adapter(rows[0]) if rows else self._borrowed.get(adapter_id)
 
     def named(self, name: str) -> Adapter:
         return names.find(name, self.all(), "adapter")
 
     def _adapter(self, row: sqlite3.Row) -> Adapter:
-        facts = AdapterFacts.model_validate_json(row["facts"])
-        path = self._paths.adapters / row["digest"]
         return Adapter(
-            row["id"], row["name"], row["source"], row["model_id"], row["digest"], path, facts
+            **{column: row[column] for column in ("id", "name", "source", "model_id")},
+            digest=row["version"],
+            path=self._paths.adapters / row["version"],
+            facts=AdapterFacts.model_validate_json(row["facts"]),
+            manner=Manner.model_validate_json(row["manner"]),
+            origin=Origin.model_validate_json(row["origin"]),
         )
+
+    def place(self, source: str | Path, progress: Progress) -> Place:
+        return open_place(parse_source(source), self._paths.downloads, progress)
+
+    @contextlib.contextmanager
+    def _taken(
+        self, place: Place, checkpoint: str | None, accepted: Collection[str], progress: Progress
+    ) -> Iterator[Adapter]:
+        """Give the adapter in a scratch folder, checked as far as it can be without a base."""
+        selection = place.select(checkpoint)
+        origin = Origin(
+            stamp=place.stamp(selection),
+            pinned=checkpoint,
+            checkpoint=selection.checkpoint,
+            checkpoints=tuple(other.name for other in selection.checkpoints),
+        )
+        with scratch_folder(self._paths.adapters) as folder:
+            place.fetch(selection, folder, progress)
+            progress.report("Checking the adapter")
+            lora = read_lora(folder, accepted)
+            check_values(lora)
+            facts, digest = facts_of(folder, lora, accepted), _digest(folder)
+            try:
+                yield Adapter(
+                    "", place.name, place.source, None, digest, folder, facts, origin=origin
+                )
+            finally:
+                self._forget_if_unused(digest)
 
     def add(
         self,
-        text: str | Path,
+        source: str | Path,
         progress: Progress,
         name: str | None = None,
         models: Sequence[Model] = (),
+        *,
+        must_fit: bool = True,
+        checkpoint: str | None = None,
+        accepted: Collection[str] = (),
     ) -> Adapter:
-        """Add an adapter. If `models` are given, it must run on the first of them that it fits.
+        """Add an adapter, for the first of `models` that it runs on.
 
-        Adding from the same place again makes a new version of the same entry.
+        Unless `must_fit`, it may be for a model that is not among them. Adding from the same place
+        again makes a new version of the same entry.
         """
-        source = parse_source(text)
-        with scratch_folder(self._paths.adapters) as scratch:
-            (folder := scratch / "files").mkdir()
-            found = locate.gather(source, folder, self._paths.downloads, progress)
-            progress.report("Checking the adapter")
-            lora = read_lora(folder)
-            check_values(lora)
-            if isinstance(source, Path) and source.is_file() and lora.architecture is None:
-                source = source.parent
-            origin, facts = well_formed(str(source)), facts_of(folder, lora)
-            adapter = Adapter("", name or found, origin, None, _digest(folder), folder, facts)
-            if name is not None:
-                names.check_free(name, [a for a in self.all() if a.source != origin], "adapter")
-            model = min(models, key=lambda m: bool(self.fit(adapter, m).problem), default=None)
-            if model:
-                self.prepare(adapter, self._models.current(model), progress)
+        place = self.place(source, progress)
+        if name is not None:
+            names.check_free(name, [a for a in self.all() if a.source != place.source], "adapter")
+        earlier = self._earlier(place.source, name)
+        accepted = {*accepted, *(earlier.facts.accepted if earlier else ())}
+        with self._taken(place, checkpoint, accepted, progress) as adapter:
+            adapter = replace(adapter, name=name or adapter.name)
+            model = self._first_that_runs(adapter, models, must_fit, progress)
             progress.check()
-            return self.named(self._record(adapter, model, named=name is not None))
+            with self._database.transaction():
+                entry = self._earlier(place.source, name) or self._create(adapter, name)
+                self._record(entry, adapter, model.id if model else entry.model_id)
+        self._forget_if_unused(entry.digest)
+        return self.named(entry.name)
 
-    def _record(self, adapter: Adapter, model: Model | None, *, named: bool) -> str:
-        with self._database.transaction():
-            entries = self.all()
-            earlier = [entry for entry in entries if entry.source == adapter.source]
-            earlier = [e for e in earlier if not named or names.same(e.name, adapter.name)]
-            if earlier:
-                adapter_id, name = earlier[0].id, earlier[0].name
-                model_id = model.id if model else earlier[0].model_id
-                self._database.update(
-                    "adapters", adapter_id, digest=adapter.digest, model_id=model_id
-                )
-            else:
-                adapter_id = new_id()
-                choose = names.check_free if named else names.unused
-                name = choose(adapter.name, entries, "adapter")
-                self._database.insert(
-                    "adapters",
-                    id=adapter_id,
-                    name=name,
-                    source=adapter.source,
-                    model_id=model and model.id,
-                    digest=adapter.digest,
-                )
-            version = {"adapter_id": adapter_id, "digest": adapter.digest}
-            self._database.rows(
-                "DELETE FROM adapter_versions WHERE adapter_id = ? AND digest = ?",
-                *version.values(),
-            )
-            self._database.insert(
-                "adapter_versions", **version, facts=adapter.facts.model_dump_json()
-            )
-            home = self._paths.adapters / adapter.digest
-            home.mkdir(exist_ok=True)
-            for file in adapter.path.iterdir():
-                file.replace(home / file.name)
-        return name
+    def _earlier(self, source: str, name: str | None) -> Adapter | None:
+        same = (entry for entry in self.all() if entry.source == source)
+        return next((e for e in same if name is None or names.same(e.name, name)), None)
 
-    def fit(self, adapter: Adapter, model: Model) -> Fit:
-        return judge(adapter.facts, model, self._models.header(model))
+    def _first_that_runs(
+        self, adapter: Adapter, models: Sequence[Model], must_fit: bool, progress: Progress
+    ) -> Model | None:
+        fits = {model.id: self._preparer.fit(adapter, model) for model in models}
+        candidates = [model for model in models if not fits[model.id].is_other_model]
+        candidates.sort(key=lambda model: bool(fits[model.id].note))
+        refusals = []
+        for model in candidates or (models[:1] if must_fit else ()):
+            try:
+                model = self._models.current(model)
+                if not self._preparer.plan(adapter, model, progress).reasons:
+                    self._preparer.pairs(adapter, model, progress)
+                return model
+            except UserError as error:
+                refusals.append(error)
+        if refusals:
+            raise refusals[0]
+        return None
 
-    def prepare(self, adapter: Adapter, model: Model, progress: Progress) -> Path:
-        """Return the file that the engine loads for this adapter on this model, or refuse."""
-        name = f"{adapter.digest}-{_CONVERSION}-{model.facts.fingerprint[:16]}.gguf"
-        path = self._paths.engine_adapters / name
-        if path.exists():
-            return path
-        if problem := self.fit(adapter, model).problem:
-            raise UserError(
-                f"{adapter.name} cannot run on {model.name}. {problem} "
-                "Use the model that it was trained on."
-            )
-        if not adapter.path.is_dir():
-            raise UserError(f"Lorikeet's copy of {adapter.name} is gone. Add the adapter again.")
-        lora, base = read_lora(adapter.path), self._models.header(model)
-        verify(lora, adapter.facts.dialect, base, progress)
-        with replacing(path) as scratch:
-            write_for_engine(lora, base, scratch, progress)
-        return path
+    def _create(self, adapter: Adapter, name: str | None) -> Adapter:
+        choose = names.unused if name is None else names.check_free
+        entry = replace(adapter, id=new_id(), name=choose(adapter.name, self.all(), "adapter"))
+        self._database.insert(
+            "adapters", id=entry.id, name=entry.name, source=entry.source, digest=entry.digest
+        )
+        return entry
+
+    def _record(self, entry: Adapter, version: Adapter, model_id: str | None) -> None:
+        """Make `version`, which is in a scratch folder, the entry's current one."""
+        origin = version.origin.model_dump_json()
+        self._database.update(
+            "adapters", entry.id, digest=version.digest, model_id=model_id, origin=origin
+        )
+        key = {"adapter_id": entry.id, "digest": version.digest}
+        self._database.rows(
+            "DELETE FROM adapter_versions WHERE adapter_id = ? AND digest = ?", *key.values()
+        )
+        self._database.insert("adapter_versions", **key, facts=version.facts.model_dump_json())
+        home = self._paths.adapters / version.digest
+        home.mkdir(exist_ok=True)
+        for file in version.path.iterdir():
+            file.replace(home / file.name)
+
+    def use_checkpoint(self, entry: Adapter, checkpoint: str | None, progress: Progress) -> Adapter:
+        """Take the entry from its source again: one checkpoint, or with None always the latest."""
+        place = self.place(entry.source, progress)
+        taken = self._taken(place, checkpoint, entry.facts.accepted, progress)
+        with taken as version, self._database.transaction():
+            if (present := self.get(entry.id)) is None:
+                raise UserError(f"{entry.name} is no longer in the library. Add it again.")
+            self._record(present, version, present.model_id)
+        self._forget_if_unused(entry.digest)
+        return self.get(entry.id) or entry
+
+    def refreshed(self, entry: Adapter, progress: Progress) -> tuple[Adapter, str | None]:
+        """Follow the entry's files on disk. Return it, and a note if they have changed."""
+        source, stamp = Path(entry.source), ""
+        if not entry.origin.stamp or entry.id in self._borrowed:
+            return entry, None
+        try:
+            place = self.place(source, progress)
+            stamp = place.stamp(place.select(entry.origin.pinned))
+        except (UserError, OSError):
+            return entry, None  # The source has gone, and our copy is all that there is.
+        if stamp == entry.origin.stamp:
+            return entry, None
+        if (entry.id, stamp) not in self._unreadable:
+            try:
+                new = self.use_checkpoint(entry, entry.origin.pinned, progress)
+                changed = f"{entry.name} changed on disk, and has been refreshed."
+                return new, changed if new.digest != entry.digest else None
+            except (UserError, OSError) as error:  # A trainer may be half way through saving.
+                self._unreadable[entry.id, stamp] = explain(error) or ""
+        why = self._unreadable[entry.id, stamp]
+        return entry, f"{entry.name} changed on disk, and its earlier version is in use. {why}"
+
+    @contextlib.contextmanager
+    def borrowed(
+        self, place: Place, checkpoint: str, like: Adapter | None, progress: Progress
+    ) -> Iterator[Adapter]:
+        """Make a checkpoint usable for a while, spoken to as `like` is, without adding it."""
+        with self._taken(place, checkpoint, like.facts.accepted if like else (), progress) as taken:
+            manner = like.manner if like else Manner()
+            adapter = replace(taken, id=new_id(), name=checkpoint, manner=manner)
+            self._borrowed[adapter.id] = adapter
+            try:
+                yield adapter
+            finally:
+                del self._borrowed[adapter.id]
+
+    def set_manner(self, entry: Adapter, manner: Manner) -> None:
+        if manner.format == "own" and not entry.facts.dialect.template:
+            raise UserError(f"{entry.name} came with no chat template. Choose another format.")
+        if manner.format == "custom" and not manner.template.strip():
+            raise UserError("The custom format needs a template. Give one, or choose another.")
+        self._database.update("adapters", entry.id, manner=manner.model_dump_json())
 
     def remove(self, adapter: Adapter) -> None:
         """Delete an entry and our copies. The files that it was added from are not touched."""
@@ -167,11 +239,14 @@ class AdapterLibrary:
             self._database.rows("DELETE FROM adapters WHERE id = ?", adapter.id)
         for (digest,) in unshared:
             shutil.rmtree(self._paths.adapters / digest, ignore_errors=True)
-            for cached in self._paths.engine_adapters.glob(f"{digest}-*"):
-                cached.unlink(missing_ok=True)
+            self._preparer.forget(digest)
+
+    def _forget_if_unused(self, digest: str) -> None:
+        if not self._database.rows("SELECT 1 FROM adapters WHERE digest = ?", digest):
+            self._preparer.forget(digest)
 
 
 def _digest(folder: Path) -> str:
-    files = sorted(path for path in folder.iterdir() if path.name != locate.CARD)
+    files = sorted(path for path in folder.iterdir() if path.name != layout.CARD)
     listing = "".join(f"{path.name} {sha256(path)}\n" for path in files)
     return hashlib.sha256(listing.encode()).hexdigest()[:32]

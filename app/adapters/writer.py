@@ -1,14 +1,12 @@
-"""Writing an adapter as the GGUF that the engine loads on one base."""
+"""Writing pairs as the GGUF adapter that llama.cpp loads."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
-import numpy as np
-
-from app.adapters.lora import Lora, Pair
-from app.formats.gguf_file import Gguf
+from app.adapters.changes import Change
 from app.formats.gguf_writer import F32, TensorPlan, write_gguf
-from app.formats.tensor_names import EMBEDDING, has_interleaved_rows, interleave_rows
+from app.formats.tensor_names import EMBEDDING
 from app.formats.tensors import Floats
 from app.progress import Progress
 
@@ -16,22 +14,26 @@ from app.progress import Progress
 _METADATA = {"general.type": "adapter", "adapter.type": "lora", "adapter.lora.alpha": 0.0}
 
 
-def write_for_engine(lora: Lora, base: Gguf, path: Path, progress: Progress) -> None:
-    plans = [plan for item in lora.pairs.items() for plan in _plans(*item, lora, base)]
-    write_gguf(path, base.architecture, _METADATA, plans, progress, "Preparing the adapter")
+def write_pairs(
+    changes: Mapping[str, Change],
+    architecture: str,
+    path: Path,
+    progress: Progress,
+    metadata: Mapping[str, Any] | None = None,
+) -> None:
+    plans = [plan for name, c in changes.items() if c.terms for plan in _plans(name, c)]
+    header = _METADATA | dict(metadata or {})
+    write_gguf(path, architecture, header, plans, progress, "Preparing the adapter")
 
 
-def _plans(module: str, pair: Pair, lora: Lora, base: Gguf) -> Iterator[TensorPlan]:
-    def scaled_b() -> list[Floats]:
-        with np.errstate(over="ignore"):  # The writer refuses what is not finite.
-            b = pair.b.rows() * np.float32(pair.scale)
-        if lora.architecture is None and has_interleaved_rows(base.architecture, module):
-            heads = base.number("attention.head_count")
-            if module.endswith("attn_k"):
-                heads = base.number("attention.head_count_kv", heads)
-            b = interleave_rows(b, len(b) // heads)
-        return [b]
+def _plans(name: str, change: Change) -> Iterator[TensorPlan]:
+    def b() -> Floats:
+        return change.b() * change.factors[:, None] if change.is_dora else change.b()
 
-    a = pair.a.transposed() if module == EMBEDDING else pair.a
-    yield TensorPlan(f"{module}.weight.lora_a", a.shape, F32, lambda: [a.rows()])
-    yield TensorPlan(f"{module}.weight.lora_b", pair.b.shape, F32, scaled_b)
+    (rows, columns), rank = change.shape, change.rank
+    if name == f"{EMBEDDING}.weight":  # llama.cpp looks a token's row up in lora_a.
+        yield TensorPlan(f"{name}.lora_a", (rows, rank), F32, lambda: [b()])
+        yield TensorPlan(f"{name}.lora_b", (columns, rank), F32, lambda: [change.a().T])
+    else:
+        yield TensorPlan(f"{name}.lora_a", (rank, columns), F32, lambda: [change.a()])
+        yield TensorPlan(f"{name}.lora_b", (rows, rank), F32, lambda: [b()])

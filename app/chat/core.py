@@ -5,12 +5,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Self
 
-from app.adapters.library import Adapter, AdapterLibrary
+from app.adapters.entry import Adapter
+from app.adapters.library import AdapterLibrary
+from app.adapters.preparer import Preparer
 from app.chat.records import Message, VoiceChoice
 from app.chat.reply import Reply, Request, Writer
+from app.chat.shading import Shader
 from app.chat.speaker import Speakers
 from app.chat.store import ConversationStore
 from app.chat.turns import Turn
+from app.chat.voices import VoiceStore
 from app.database import Database
 from app.engine.client import Engine
 from app.models.catalogue import read_catalogue
@@ -34,17 +38,21 @@ class Core:
         self.settings = SettingsFile(paths.settings)
         self._database = Database(paths.database)
         self.models = ModelLibrary(self._database, paths)
-        self.adapters = AdapterLibrary(self._database, paths, self.models)
+        self.preparer = Preparer(paths, self.models)
+        self.adapters = AdapterLibrary(self._database, paths, self.models, self.preparer)
+        self.voices = VoiceStore(self._database)
         self.conversations = ConversationStore(self._database)
         self.engine = Engine()
-        self.speakers = Speakers(self.models, self.adapters, self.engine)
+        self.speakers = Speakers(self.models, self.adapters, self.preparer, self.engine)
         self.writer = Writer(self.speakers, self.engine)
+        self.shader = Shader(self.speakers, self.engine)
 
     def request(self, history: Sequence[Message], voice: VoiceChoice) -> Request:
         """Freeze a branch of a conversation, with the settings as they are now."""
         settings = self.settings.load()
         turns = tuple(Turn(m.role, m.content) for m in history if is_in_prompt(m))
-        return Request(turns, voice, settings.engine.with_environment(), settings.sampling)
+        sampling = voice.sampling or settings.sampling
+        return Request(turns, voice, settings.engine.with_environment(), sampling)
 
     def write_into(
         self,

@@ -1,15 +1,19 @@
 """The values that are stored with conversations. Fields may be added, with defaults."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict
 
 from app.engine.events import Reason, Usage
+from app.settings import Sampling
 
 
 class _Record(BaseModel):
     model_config = ConfigDict(frozen=True, protected_namespaces=())
+
+    def changed(self, **fields: Any) -> Self:
+        return self.model_copy(update=fields)
 
 
 class AdapterChoice(_Record):
@@ -22,6 +26,10 @@ class VoiceChoice(_Record):
 
     model_id: str | None = None
     adapters: tuple[AdapterChoice, ...] = ()
+    # None leaves each of these to the adapter, the model or the settings.
+    system: str | None = None
+    sampling: Sampling | None = None
+    template: str | None = None
 
 
 class AdapterUsed(AdapterChoice):
@@ -36,6 +44,8 @@ class VoiceUsed(_Record):
     model_name: str = ""
     fingerprint: str = ""
     adapters: tuple[AdapterUsed, ...] = ()
+    system: str = ""
+    template: str | None = None
 
     @property
     def adapter_label(self) -> str:
@@ -54,6 +64,7 @@ class ReplyDetails(_Record):
     usage: Usage = Usage()
     left_out: int = 0  # how many of the oldest turns did not fit in the context
     notes: tuple[str, ...] = ()
+    tokens: tuple[int, ...] = ()  # as they were sampled, kept for shading if an adapter spoke
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,6 @@ class Request:
     voice: VoiceChoice
     engine: EngineSettings
     sampling: Sampling
-    template: str | None = None
     top_logprobs: int | None = None
 
 
@@ -38,7 +37,7 @@ class Reply:
     logprobs: list[Logprobs] = field(default_factory=list)
 
     def note(self, **details: Any) -> None:
-        self.details = self.details.model_copy(update=details)
+        self.details = self.details.changed(**details)
 
     def add(self, reasoning: str, answer: str) -> None:
         self.reasoning += reasoning
@@ -70,18 +69,23 @@ class Writer:
     def _write(
         self, request: Request, reply: Reply, progress: Progress, changed: Callable[[Reply], None]
     ) -> None:
-        reply.note(voice=self._speakers.describe(request.voice))
+        cast = self._speakers.cast(request.voice, progress)
+        reply.note(voice=cast.record())
         changed(reply)
+        if cost := self._speakers.cost(cast, progress):
+            reply.note(notes=(cost,))
+            changed(reply)
         progress.check()
-        speaker = self._speakers.ready(request.voice, request.engine, progress, request.template)
+        speaker = self._speakers.ready(cast, request.engine, progress)
         build = partial(self._speakers.prompt, speaker, progress=progress)
         context, sampling = speaker.loaded.context, request.sampling
-        prompt, left_out = fit_to_context(request.turns, context, sampling.max_tokens, build)
+        turns = speaker.with_system(request.turns)
+        prompt, left_out = fit_to_context(turns, context, sampling.max_tokens, build)
         reply.note(left_out=left_out, notes=speaker.notes)
         changed(reply)
 
         options = sampling.model_dump()
-        options["stop"] += speaker.template.stops
+        options["stop"] += speaker.template.stops + cast.stops
         job = Generate(
             voice=speaker.voice,
             prompt=(Tokens(prompt.ids),),
@@ -89,12 +93,13 @@ class Writer:
             top_logprobs=request.top_logprobs,
             **options,
         )
-        parser = ReasoningParser(prompt.text)
+        parser, tokens = ReasoningParser(prompt.text), list[int]()
         for event in self._engine.run(job, progress):
             match event:
                 case Working(done, total):
                     progress.report("Reading the conversation", done, total)
-                case Text(text, logprobs):
+                case Text(text, logprobs, ids):
+                    tokens += ids
                     reply.logprobs += filter(None, [logprobs])
                     reply.add(*parser.feed(text))
                     changed(reply)
@@ -105,4 +110,5 @@ class Writer:
                 case Failed(message, usage):
                     reply.note(ending="failed", error=message, usage=usage)
         reply.add(*parser.flush())
+        reply.note(tokens=tuple(tokens) if cast.active else ())
         changed(reply)

@@ -3,16 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from app.adapters.facts import Dialect
-from app.adapters.library import Adapter, AdapterLibrary
+from app.adapters.library import AdapterLibrary
+from app.adapters.preparer import Preparer
 from app.chat.budget import Prompt
+from app.chat.cast import Cast
 from app.chat.markers import Markers
-from app.chat.records import AdapterUsed, VoiceChoice, VoiceUsed
+from app.chat.records import VoiceChoice, VoiceUsed
 from app.chat.templates import Template, Templates
 from app.chat.turns import Turn
 from app.engine.client import Engine
 from app.engine.events import Loaded
-from app.engine.voice import AdapterFile, Voice
+from app.engine.voice import Voice
 from app.errors import UserError
 from app.models.library import Model, ModelLibrary
 from app.progress import Progress
@@ -24,6 +25,7 @@ _ENCODER_TEMPLATE = "{{ messages | map(attribute='content') | join('\n') }}{{ eo
 
 @dataclass(frozen=True)
 class Speaker:
+    cast: Cast
     voice: Voice
     loaded: Loaded
     template: Template
@@ -31,61 +33,67 @@ class Speaker:
     end_tokens: frozenset[int]
     notes: tuple[str, ...]
 
+    def with_system(self, turns: Sequence[Turn]) -> list[Turn]:
+        """Put the voice's system prompt before turns that have none of their own."""
+        wanted = self.cast.system and not (turns and turns[0].role == "system")
+        return [Turn("system", self.cast.system), *turns] if wanted else list(turns)
+
 
 class Speakers:
-    def __init__(self, models: ModelLibrary, adapters: AdapterLibrary, engine: Engine) -> None:
+    def __init__(
+        self, models: ModelLibrary, adapters: AdapterLibrary, preparer: Preparer, engine: Engine
+    ) -> None:
         self._models = models
         self._adapters = adapters
+        self._preparer = preparer
         self._engine = engine
         self.templates = Templates()
 
-    def _entries(self, choice: VoiceChoice) -> tuple[Model, list[tuple[Adapter, float]]]:
-        if (model := self._models.get(choice.model_id)) is None:
+    def _model(self, model_id: str | None) -> Model:
+        if (model := self._models.get(model_id)) is None:
             raise UserError("This conversation's model is not in the library. Choose a model.")
-        stack = []
+        return self._models.current(model)
+
+    def cast(self, choice: VoiceChoice, progress: Progress) -> Cast:
+        """Look a voice up, with each adapter as its files are now."""
+        model, stack, notes = self._model(choice.model_id), [], list[str]()
         for chosen in choice.adapters:
             if (adapter := self._adapters.get(chosen.id)) is None:
                 raise UserError(
                     "This conversation's adapter is no longer in the library. "
                     "Choose another, or None."
                 )
+            adapter, note = self._adapters.refreshed(adapter, progress)
             stack.append((adapter, chosen.strength))
-        return self._models.current(model), stack
+            notes += filter(None, [note])
+        return Cast(model, tuple(stack), choice.system, choice.template, tuple(notes))
 
-    def describe(self, choice: VoiceChoice) -> VoiceUsed:
-        model, stack = self._entries(choice)
-        return VoiceUsed(
-            model_id=model.id,
-            model_name=model.name,
-            fingerprint=model.facts.fingerprint,
-            adapters=tuple(
-                AdapterUsed(id=a.id, strength=strength, name=a.name, digest=a.digest)
-                for a, strength in stack
-            ),
-        )
+    def cast_again(self, used: VoiceUsed) -> Cast:
+        """Look up the very versions that wrote a reply."""
+        model, stack = self._model(used.model_id), []
+        if model.facts.fingerprint != used.fingerprint:
+            raise UserError(f"The file of {model.name} has changed since this reply. Retry it.")
+        for was in used.adapters:
+            if (adapter := self._adapters.get(was.id, was.digest)) is None:
+                raise UserError(f"{was.name}, which wrote this reply, is no longer in the library.")
+            stack.append((adapter, was.strength))
+        return Cast(model, tuple(stack), used.system, used.template)
 
-    def ready(
-        self,
-        choice: VoiceChoice,
-        settings: EngineSettings,
-        progress: Progress,
-        template: str | None = None,
-    ) -> Speaker:
-        model, stack = self._entries(choice)
-        files = tuple(
-            AdapterFile(adapter.digest, strength, self._adapters.prepare(adapter, model, progress))
-            for adapter, strength in stack
-        )
-        loaded = self._engine.load(model.file, settings, progress, self._adapter_room(model))
+    def cost(self, cast: Cast, progress: Progress) -> str | None:
+        """Say what it takes, if making this voice ready will build a derived copy."""
+        if host := self._preparer.host(cast.stack, cast.model, progress):
+            adapter, plan = host
+            if not self._preparer.derived_path(adapter, cast.model, plan).exists():
+                return plan.cost(adapter, cast.model)
+        return None
 
-        active = [adapter for adapter, strength in stack if strength]
-        notes = [f"{a.name} {n}" for a in active if (n := self._adapters.fit(a, model).note)]
-        # In a stack, the first adapter that brings a template of its own decides.
-        leader = next((a for a in active if a.facts.dialect.template), next(iter(active), None))
-        dialect = leader.facts.dialect if leader else Dialect()
+    def ready(self, cast: Cast, settings: EngineSettings, progress: Progress) -> Speaker:
+        model, dialect = cast.model, cast.dialect
+        voice = self._preparer.voice(cast.stack, model, progress)
+        loaded = self._engine.load(voice.model, settings, progress, self._adapter_room(model))
         candidates = [
-            ("the chosen template", template),
-            ("the adapter's chat template", dialect.template),
+            ("the chosen template", cast.own_template),
+            ("the adapter's chat template", cast.adapter_template),
             ("the template chosen for this model", model.template),
             ("the model's chat template", _ENCODER_TEMPLATE if loaded.has_encoder else None),
             ("the model's chat template", loaded.template),
@@ -93,20 +101,26 @@ class Speakers:
         named = loaded.vocabulary.named | dialect.named
         chosen, note = self.templates.choose(candidates, loaded.vocabulary, named, progress)
         markers = Markers(loaded.vocabulary, dialect, chosen.sample)
-        dialects = [adapter.facts.dialect for adapter in active]
+        dialects = [adapter.facts.dialect for adapter in cast.active]
         ends = {token for d in dialects for token in d.end_ids}
         ends |= {markers.ids[eos] for d in dialects if (eos := d.named.get("eos")) in markers.ids}
-        notes += filter(None, [note])
-        voice = Voice(model.file, files)
-        return Speaker(voice, loaded, chosen, markers, frozenset(ends), tuple(notes))
+        notes = [*cast.notes, *self._fit_notes(cast), *filter(None, [note])]
+        return Speaker(cast, voice, loaded, chosen, markers, frozenset(ends), tuple(notes))
+
+    def _fit_notes(self, cast: Cast) -> list[str]:
+        fits = ((adapter, self._preparer.fit(adapter, cast.model)) for adapter in cast.active)
+        return [f"{adapter.name} {fit.note}" for adapter, fit in fits if fit.note]
 
     def _adapter_room(self, model: Model) -> int:
         """Leave room on the GPU for the two largest adapters that could be chosen."""
-        fitting = (a for a in self._adapters.all() if not self._adapters.fit(a, model).problem)
+        fitting = (a for a in self._adapters.all() if not self._preparer.fit(a, model).problem)
         return sum(sorted(adapter.facts.engine_bytes for adapter in fitting)[-2:])
 
-    def prompt(self, speaker: Speaker, turns: Sequence[Turn], progress: Progress) -> Prompt:
+    def prompt(
+        self, speaker: Speaker, turns: Sequence[Turn], progress: Progress, *, closed: bool = False
+    ) -> Prompt:
+        """With `closed`, the last turn ends the text, and no reply is opened after it."""
         guarded, undo = speaker.markers.guard(turns)
-        text = self.templates.render(speaker.template, guarded, progress)
+        text = self.templates.render(speaker.template, guarded, progress, closed=closed)
         ids = self._engine.tokenize(speaker.markers.split(text, undo), progress)
         return Prompt(text.translate(undo), ids)

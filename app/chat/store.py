@@ -66,8 +66,10 @@ class ConversationStore:
         role: str,
         content: str,
         details: ReplyDetails | None = None,
+        *,
+        show: bool = True,
     ) -> Message:
-        """Add a message and show its branch. Under a parent with children, it is a new branch."""
+        """Add a message, and show its branch. Under a parent with children, it is a new branch."""
         message = Message(new_id(), parent_id, role, well_formed(content), details=details)
         with self._database.transaction():
             if self.get(conversation_id) is None:
@@ -81,9 +83,8 @@ class ConversationStore:
                 content=message.content,
                 details=details and details.model_dump_json(),
             )
-            self._database.update(
-                "conversations", conversation_id, leaf_id=message.id, updated_at=time.time()
-            )
+            shown = {"leaf_id": message.id} if show else {}
+            self._database.update("conversations", conversation_id, updated_at=time.time(), **shown)
         return message
 
     def save_reply(self, reply: Message) -> None:

@@ -21,9 +21,11 @@ BUILT_IN = {
     "chatml": "<|im_start|>",
     "mistral": "[INST]",
     "plain": "",
+    "alpaca": None,
+    "raw": None,
 }
 # For when a built-in template is used on a model that has no token to end a turn with.
-_STOPS = {"chatml": ("<|im_end|>",), "plain": ("\nUser:",)}
+_STOPS = {"chatml": ("<|im_end|>",), "plain": ("\nUser:",), "alpaca": ("\n### Instruction:",)}
 _SYSTEM, _USER = Turn("system", "Sys7em probe"), Turn("user", "Us3r probe")
 _DIALOGUE = [_SYSTEM, _USER, Turn("assistant", "Reply"), _USER]
 
@@ -121,14 +123,16 @@ class Templates:
         except TemplateFailed as error:
             return error
 
-    def render(self, template: Template, turns: Sequence[Turn], progress: Progress) -> str:
+    def render(
+        self, template: Template, turns: Sequence[Turn], progress: Progress, *, closed: bool = False
+    ) -> str:
         """Render the turns as they are if the template lets us, and reshaped if it must be."""
         turns = without_system(turns) if template.drops_system else turns
         shapes = dict.fromkeys(map(tuple, (turns, joined(turns), joined(without_system(turns)))))
         fault = None
         for shape in shapes:
             try:
-                return self._render(template, shape, progress)
+                return self._render(template, shape, progress, closed=closed)
             except TemplateFailed as error:
                 fault = error
                 if isinstance(error, TemplateOverran):
@@ -138,7 +142,9 @@ class Templates:
             "Choose another for this model, in the library or with `lorikeet model template`."
         )
 
-    def _render(self, template: Template, turns: Sequence[Turn], progress: Progress) -> str:
+    def _render(
+        self, template: Template, turns: Sequence[Turn], progress: Progress, *, closed: bool = False
+    ) -> str:
         def message(turn: Turn) -> dict[str, Any]:
             parts = [{"type": "text", "text": turn.content}]
             fields = {"role": turn.role, "content": parts if template.wants_parts else turn.content}
@@ -148,7 +154,7 @@ class Templates:
         variables = {
             **{f"{role}_token": text for role, text in template.named},
             "messages": list(map(message, turns)),
-            "add_generation_prompt": True,
+            "add_generation_prompt": not closed,
             "tools": None,
             "documents": None,
         }
@@ -158,10 +164,14 @@ class Templates:
         self._sandbox.close()
 
 
-def _template(source: str, named: Mapping[str, str], wants_bos: bool) -> Template:
+def jinja_source(choice: str, wants_bos: bool) -> str:
     """A model's own template writes BOS if it wants one, as transformers expects. Ours do not."""
-    stops = _STOPS.get(source, ())
-    if source in BUILT_IN:
-        text = read_text(RESOURCES / "templates" / f"{source}.jinja")
-        source = ("{{ bos_token }}" if wants_bos else "") + text
-    return Template(source, tuple(sorted(named.items())), stops)
+    if choice not in BUILT_IN:
+        return choice
+    text = read_text(RESOURCES / "templates" / f"{choice}.jinja")
+    return ("{{ bos_token }}" if wants_bos else "") + text
+
+
+def _template(choice: str, named: Mapping[str, str], wants_bos: bool) -> Template:
+    source = jinja_source(choice, wants_bos)
+    return Template(source, tuple(sorted(named.items())), _STOPS.get(choice, ()))

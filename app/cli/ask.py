@@ -6,9 +6,9 @@ from typing import Any
 import click
 
 from app.chat.completion import chat_completion
+from app.chat.core import Core
 from app.chat.records import VoiceChoice
 from app.chat.reply import Reply, Request
-from app.chat.templates import read_template
 from app.chat.turns import Turn
 from app.cli import options
 from app.cli.console import ProgressDisplay, inert, json_option, open_core, print_json, say
@@ -19,10 +19,7 @@ from app.files import decode_text
 
 @click.command()
 @click.argument("prompt", required=False)
-@click.option("--model", "model_name", metavar="NAME", required=True, help="The base model.")
-@click.option("--adapter", "adapters", metavar="NAME[:STRENGTH]", multiple=True, help="Repeatable.")
-@click.option("--system", help="A system prompt.")
-@click.option("--template", metavar="FILE|NAME", help="Use this chat template.")
+@options.voice_options
 @options.sampling_options
 @json_option
 @click.option(
@@ -32,29 +29,19 @@ from app.files import decode_text
     help="With --json, the N likeliest tokens at each step.",
 )
 @options.engine_options
-def ask(
-    prompt: str | None,
-    model_name: str,
-    adapters: tuple[str, ...],
-    system: str | None,
-    template: str | None,
-    as_json: bool,
-    top_logprobs: int | None,
-    **flags: Any,
-) -> None:
+def ask(prompt: str | None, as_json: bool, top_logprobs: int | None, **flags: Any) -> None:
     """Stream one reply. Without PROMPT, reads it from standard input."""
     if top_logprobs is not None and not as_json:
         raise click.UsageError("--top-logprobs needs --json.")
     with open_core() as core, ProgressDisplay(quiet=True) as display:
-        model = core.models.named(model_name)
-        voice = VoiceChoice(model_id=model.id, adapters=options.adapter_choices(core, adapters))
-        engine, sampling = options.engine_settings(core, flags), options.sampling(core, flags)
-        if template is not None:
-            template = read_template(template)
-            core.speakers.templates.check(template)
-        turns = [Turn("system", system)] if system is not None else []
+        voice = options.voice_choice(core, flags)
+        engine = options.engine_settings(core, flags)
+        sampling = options.sampling(core, flags, voice)
+        # An empty system turn is how a template's own default is put aside.
+        turns = [Turn("system", "")] if flags["system"] == "" else []
         turns.append(Turn("user", _message(prompt)))
-        request = Request(tuple(turns), voice, engine, sampling, template, top_logprobs)
+        request = Request(tuple(turns), voice, engine, sampling, top_logprobs)
+        _remind_of_formats(core, voice)
         printer = _Printer(display, core.engine, streaming=not as_json)
         reply = core.writer.write(request, display.progress, printer.show)
     if not as_json and (reply.content or not reply.details.error):
@@ -65,6 +52,12 @@ def ask(
         say("Note: the reply ends here because the context is full. Raise it with --context.")
     if as_json:
         print_json(chat_completion(reply, with_logprobs=top_logprobs is not None))
+
+
+def _remind_of_formats(core: Core, voice: VoiceChoice) -> None:
+    for chosen in voice.adapters if voice.template is None else ():
+        if (adapter := core.adapters.get(chosen.id)) and adapter.needs_format:
+            say(f"Note: {adapter.format_question} Answer with `lorikeet adapter set --format`.")
 
 
 def _message(prompt: str | None) -> str:

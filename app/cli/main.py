@@ -8,7 +8,7 @@ import sys
 import click
 
 from app import __version__
-from app.cli import adapter, ask, doctor, model
+from app.cli import adapter, ask, doctor, evaluate, model, voice
 from app.cli.console import say
 from app.errors import Cancelled, explain
 from app.logs import log_file, start_logging
@@ -30,7 +30,10 @@ def lorikeet(context: click.Context) -> None:
         open_window(Paths.default())
 
 
-for _command in (model.model, adapter.adapter, ask.ask, doctor.doctor):
+for _command in (
+    *(model.model, adapter.adapter, voice.voice, ask.ask, evaluate.evaluate),
+    *(voice.export, voice.cache, doctor.doctor),
+):
     lorikeet.add_command(_command)
 
 

@@ -6,10 +6,12 @@ from typing import Any, TypeVar
 import click
 
 from app.chat.core import Core
-from app.chat.records import AdapterChoice
+from app.chat.records import AdapterChoice, VoiceChoice
+from app.chat.templates import read_template
 from app.errors import UserError
 from app.models import names
 from app.settings import EngineSettings, Sampling, engine_variables
+from app.wording import well_formed
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 _MAX_STRENGTH = 1e6
@@ -22,6 +24,18 @@ def _all_of(*options: Callable[[Command], Command]) -> Callable[[Command], Comma
         return command
 
     return decorate
+
+
+def voice_options(command: Command) -> Command:
+    return _all_of(
+        click.option("--model", "model_name", metavar="NAME", help="The base model."),
+        click.option(
+            "--adapter", "adapters", metavar="NAME[:STRENGTH]", multiple=True, help="Repeatable."
+        ),
+        click.option("--voice", metavar="NAME", help="Start from a saved voice."),
+        click.option("--system", help="A system prompt."),
+        click.option("--template", metavar="FILE|NAME", help="Use this chat template."),
+    )(command)
 
 
 def engine_options(command: Command) -> Command:
@@ -55,9 +69,27 @@ def engine_settings(core: Core, flags: Mapping[str, Any]) -> EngineSettings:
     return settings.changed(given, shown_as="--{flag}")
 
 
-def sampling(core: Core, flags: Mapping[str, Any]) -> Sampling:
+def voice_choice(core: Core, flags: Mapping[str, Any]) -> VoiceChoice:
+    """Other flags replace parts of a saved voice, and adapters join its stack."""
+    if flags["voice"] is None and flags["model_name"] is None:
+        raise click.UsageError("Missing option '--model' or '--voice'.")
+    choice = VoiceChoice() if flags["voice"] is None else core.voices.named(flags["voice"]).choice
+    if flags["model_name"] is not None:
+        choice = choice.changed(model_id=core.models.named(flags["model_name"]).id)
+    if flags["system"] is not None:
+        choice = choice.changed(system=well_formed(flags["system"]))
+    if flags["template"] is not None:
+        core.speakers.templates.check(template := read_template(flags["template"]))
+        choice = choice.changed(template=template)
+    return choice.changed(adapters=choice.adapters + adapter_choices(core, flags["adapters"]))
+
+
+def sampling(
+    core: Core, flags: Mapping[str, Any], voice: VoiceChoice, usual: Sampling | None = None
+) -> Sampling:
     given = {key: flags[key] for key in Sampling.model_fields if flags[key] != ()}
-    return core.settings.load().sampling.changed(given, shown_as="--{flag}")
+    start = voice.sampling or usual or core.settings.load().sampling
+    return start.changed(given, shown_as="--{flag}")
 
 
 def adapter_choices(core: Core, specifications: Sequence[str]) -> tuple[AdapterChoice, ...]:

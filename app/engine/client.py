@@ -1,16 +1,16 @@
 """The engine as the rest of Lorikeet sees it. Its methods block, and any thread may call them."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from app.engine import fit, hardware
-from app.engine.events import Build, Event, Failed, Loaded
-from app.engine.jobs import Describe, Job, Load, Quantize, Tokenize
+from app.engine.events import Build, Event, Failed, Finished, Loaded, Working
+from app.engine.jobs import Describe, Job, Load, Quantize, Score, Spell, Tokenize, Tokens
 from app.engine.process import EngineProcess
-from app.engine.voice import ModelFile
-from app.errors import UserError
+from app.engine.voice import ModelFile, Voice
+from app.errors import Cancelled, UserError
 from app.formats.gguf_file import Gguf, read_gguf_set
 from app.progress import Progress
 from app.settings import EngineSettings
@@ -41,6 +41,10 @@ class Engine:
     def loaded(self) -> Loaded | None:
         running = self._running
         return running.loaded if running and running.process.alive else None
+
+    @property
+    def model(self) -> ModelFile | None:
+        return self._running.model if self._running else None
 
     @property
     def pid(self) -> int | None:
@@ -95,9 +99,30 @@ class Engine:
         return running.process.events(job, progress) if running else iter([Failed(_NOT_RUNNING)])
 
     def tokenize(self, request: Tokenize, progress: Progress) -> tuple[int, ...]:
+        return tuple(self._process().result(request, progress))
+
+    def spell(self, ids: Sequence[int], progress: Progress) -> tuple[bytes, ...]:
+        return tuple(self._process().result(Spell(tuple(ids)), progress))
+
+    def score(
+        self, voice: Voice, prompt: Sequence[int], tokens: Sequence[int], progress: Progress
+    ) -> tuple[float, ...]:
+        """Return the log-probability of each of `tokens`, as they follow the prompt."""
+        job = Score(voice=voice, prompt=(Tokens(tuple(prompt)),), tokens=tuple(tokens))
+        for event in self.run(job, progress):
+            match event:
+                case Working(done, total):
+                    progress.report("Scoring", done, total)
+                case Finished(scores):
+                    return tuple(scores)
+                case Failed(message):
+                    raise UserError(message)
+        raise Cancelled
+
+    def _process(self) -> EngineProcess:
         if (running := self._running) is None:
             raise UserError(_NOT_RUNNING)
-        return tuple(running.process.result(request, progress))
+        return running.process
 
     def unload(self) -> None:
         running, self._running = self._running, None

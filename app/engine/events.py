@@ -33,6 +33,7 @@ class Text:
 
     text: str
     logprobs: Logprobs | None = None
+    ids: tuple[int, ...] = ()  # sampled since the last; their text may still be held back
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,7 @@ class Vocabulary:
     user_defined: dict[str, int]
     named: dict[str, str]  # the text of bos, eos, unk and pad
     wants_bos: bool
+    end_tokens: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True)

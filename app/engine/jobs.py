@@ -82,6 +82,13 @@ class Tokenize:
 
 
 @dataclass(frozen=True)
+class Spell:
+    """Give the bytes of each token."""
+
+    ids: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Describe:
     """Report the build and its devices."""
 
@@ -111,4 +118,4 @@ class Cancel:
     """Stop the job whose id this is sent under."""
 
 
-Request = Job | Tokenize | Describe | Load | Quantize
+Request = Job | Tokenize | Spell | Describe | Load | Quantize

@@ -14,9 +14,8 @@ from app.engine.text_stream import TextStream
 from app.engine.tokenizer import Tokenizer
 from app.errors import UserError
 from app.formats.tensors import Floats
+from app.formats.tokenizer_files import REASONING_TAGS
 
-# Some models make their reasoning marks control tokens, and the reply is parsed by them.
-_SHOWN_CONTROL = ("<think>", "</think>", "[THINK]", "[/THINK]")
 _SEND_EVERY_SECONDS = 0.04
 _RANDOM_SEED = 0xFFFFFFFF  # llama.cpp takes this one value to mean "any"
 
@@ -95,7 +94,7 @@ class GenerateRun(Run):
         self._stream = TextStream(job.stop)
         self._reason: Reason | None = None
         self._written = 0
-        self._unsent = ""
+        self._unsent, self._sent_to = "", len(self.tokens)
         self._first_at = self._last_at = self._sent_at = 0.0
 
         window = min(context_size if job.repeat_last_n < 0 else job.repeat_last_n, context_size)
@@ -121,8 +120,7 @@ class GenerateRun(Run):
         self._unsent += text
         # Waking the parent for each token would take a core from llama.cpp each time.
         if logprobs is not None or self._last_at - self._sent_at >= _SEND_EVERY_SECONDS:
-            emit(Text(self._unsent, None if logprobs is None else self._report(token, logprobs)))
-            self._unsent, self._sent_at = "", self._last_at
+            self._send(emit, None if logprobs is None else self._report(token, logprobs))
         if ended:
             self._reason = "end"
         elif self._stream.stopped:
@@ -131,6 +129,10 @@ class GenerateRun(Run):
             self._reason = "token_limit"
         elif len(self.tokens) >= self._context_size:
             self._reason = "context_full"
+
+    def _send(self, emit: Callable[[Event], None], logprobs: Logprobs | None) -> None:
+        emit(Text(self._unsent, logprobs, tuple(self.tokens[self._sent_to :])))
+        self._unsent, self._sent_to, self._sent_at = "", len(self.tokens), self._last_at
 
     def _sample(self, logits: Floats) -> int:
         if self._model.vocab.suppressed:
@@ -150,7 +152,8 @@ class GenerateRun(Run):
 
     def _shown(self, token: int) -> bytes:
         vocab = self._model.vocab
-        if token in self._tokenizer.control and vocab.text(token) not in _SHOWN_CONTROL:
+        # Some models make their reasoning marks control tokens, and the reply is parsed by them.
+        if token in self._tokenizer.control and vocab.text(token) not in REASONING_TAGS:
             return b""
         piece = vocab.piece(token)
         opens_reply = self._written == 1 and self._tokenizer.adds_space
@@ -172,8 +175,9 @@ class GenerateRun(Run):
         return Usage(len(self.prompt), self.cached or 0, self._written, reading, writing)
 
     def close(self, emit: Callable[[Event], None]) -> None:
-        if text := self._unsent + self._stream.flush():
-            emit(Text(text))
+        self._unsent += self._stream.flush()
+        if self._unsent or self._sent_to < len(self.tokens):
+            self._send(emit, None)
         self._chain.free()
 
 

@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from app.engine.events import Vocabulary
-from app.engine.jobs import Tokenize
+from app.engine.jobs import Spell, Tokenize
 from app.formats import gguf_keys
 from app.formats.gguf_file import Gguf
 from app.wording import well_formed
@@ -64,6 +64,7 @@ class Tokenizer:
             user_defined={vocab.text(token): token for token in having(_USER_DEFINED)},
             named={role: vocab.text(t) for role, t in named.items() if 0 <= t < vocab.size},
             wants_bos=vocab.wants_bos,
+            end_tokens=frozenset({*self.end_tokens, *filter(vocab.ends_generation, special)}),
         )
         self._user_defined = any_of(self.vocabulary.user_defined)
 
@@ -81,6 +82,11 @@ class Tokenizer:
             if part:
                 ids += self._plain(self._prefixed(part, first=index == 0))
         return tuple(ids)
+
+    def spell(self, request: Spell) -> tuple[bytes, ...]:
+        return tuple(
+            self._vocab.piece(t) if 0 <= t < self._vocab.size else b"" for t in request.ids
+        )
 
     def _split(self, request: Tokenize) -> Iterator[str | int]:
         """Split text at user-defined tokens, which transformers matches wherever they stand."""

@@ -10,7 +10,7 @@ from typing import Any
 from app.child import Parent
 from app.engine import llama
 from app.engine.events import Event, Failed, Finished, Loaded, Working
-from app.engine.jobs import Cancel, Describe, Load, Quantize, Request, Tokenize
+from app.engine.jobs import Cancel, Describe, Load, Quantize, Request, Spell, Tokenize
 from app.engine.scheduler import Scheduler
 from app.engine.tokenizer import Tokenizer, is_sentencepiece
 from app.errors import explain
@@ -52,6 +52,8 @@ class Worker:
         elif isinstance(request, Tokenize):
             encode = functools.partial(self._tokenizer.encode, request)
             self._tokenizing.submit(_answer, encode, emit)
+        elif isinstance(request, Spell):
+            _answer(functools.partial(self._tokenizer.spell, request), emit)
         else:
             self._scheduler.submit(request_id, request, emit)
 

@@ -11,6 +11,7 @@ from app.ui.state.workspace import Workspace
 from app.ui.status_line import StatusLine
 from app.ui.transcript import Transcript
 from app.ui.voice_bar import VoiceBar
+from app.ui.voice_panel import VoicePanel
 from app.ui.widgets import STRETCH, Button, Glyph, centred, column, label, panel, row
 
 _OPENERS = (TOUR_QUESTION, "Write one line about rain.")
@@ -20,17 +21,26 @@ class ChatPage(QWidget):
     def __init__(self, workspace: Workspace) -> None:
         super().__init__()
         self._chat = workspace.chat
-        self.voice_bar, self.transcript = VoiceBar(workspace), Transcript(self._chat)
+        self.voice_bar, self.transcript = (
+            VoiceBar(workspace, self.toggle_panel),
+            Transcript(workspace),
+        )
+        self.panel = VoicePanel(workspace)
         self.composer, self.status = Composer(self._chat), StatusLine(workspace)
         self._middle = QStackedWidget()
         self._middle.addWidget(self._empty_state())
         self._middle.addWidget(self.transcript)
         bottom = column(NoticeArea(workspace), self.composer, self.status, margins=(0, 0, 0, 10))
-        layout = column(self.voice_bar, self._middle, centred(bottom), spacing=0)
-        layout.setStretch(1, 1)
-        self.setLayout(layout)
+        conversation = column(self._middle, centred(bottom), spacing=0)
+        conversation.setStretch(0, 1)
+        self.setLayout(column(self.voice_bar, row(conversation, self.panel, spacing=0), spacing=0))
+        self.panel.hide()
         self.setFocusProxy(self.composer)
         self._chat.messages_changed.connect(self._refresh)
+
+    def toggle_panel(self) -> None:
+        self.panel.setVisible(self.panel.isHidden())
+        self.voice_bar.more.setChecked(not self.panel.isHidden())
 
     def _empty_state(self) -> QWidget:
         hint = "Drop an adapter's folder on this window, or pick one from the Adapter menu."

@@ -1,6 +1,8 @@
 """The few dialogs. Each is opened with `open()`, since a nested event loop would stall asyncio."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
 
 from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QDialog, QFileDialog, QLineEdit, QWidget
@@ -16,7 +18,7 @@ _WORDING = {
     ),
     "adapter": (
         "Add an adapter",
-        "The folder that PEFT, Unsloth or axolotl wrote, just as it is, or a GGUF adapter.",
+        "The folder that PEFT, Unsloth, axolotl or MLX wrote, a zip of it, or a GGUF adapter.",
         "owner/repository",
     ),
 }
@@ -27,6 +29,26 @@ def pick(parent: QWidget, title: str, chosen: Callable[[str], object], *, folder
     dialog.setFileMode(dialog.FileMode.Directory if folder else dialog.FileMode.ExistingFile)
     dialog.setAttribute(Qt.WidgetAttribute.WA_DeleteOnClose)
     dialog.fileSelected.connect(chosen)
+    dialog.open()
+
+
+def pick_target(
+    parent: QWidget,
+    title: str,
+    stem: str,
+    types: Mapping[str, str],
+    chosen: Callable[[Path], object],
+) -> None:
+    """Ask where to save a file. `types` names each suffix, and the first is the usual one."""
+    filters = {f"{name} (*{suffix})": suffix for suffix, name in types.items()}
+    dialog = QFileDialog(parent, title)
+    dialog.setAcceptMode(dialog.AcceptMode.AcceptSave)
+    dialog.setNameFilters(list(filters))
+    dialog.setDefaultSuffix(next(iter(types)))
+    dialog.selectFile(re.sub(r'[\\/:*?"<>|]', "-", stem) + next(iter(types)))
+    dialog.setAttribute(Qt.WidgetAttribute.WA_DeleteOnClose)
+    dialog.filterSelected.connect(lambda name: dialog.setDefaultSuffix(filters[name]))
+    dialog.fileSelected.connect(lambda path: chosen(Path(path)))
     dialog.open()
 
 
@@ -49,6 +71,20 @@ class ConfirmDialog(_Dialog):
     ) -> None:
         super().__init__(parent, title, verb, label(text, "muted", wrap=True))
         self.accepted.connect(action)
+
+
+class NameDialog(_Dialog):
+    def __init__(
+        self, parent: QWidget, title: str, text: str, name: str, action: Callable[[str], object]
+    ) -> None:
+        line = QLineEdit(name, placeholderText="Name")
+        line.setAccessibleName("Name")
+        super().__init__(parent, title, "Save", label(text, "muted", wrap=True), line)
+        self.name = line
+        self.confirm.setEnabled(bool(name))
+        line.textChanged.connect(lambda text: self.confirm.setEnabled(bool(text.strip())))
+        self.accepted.connect(lambda: action(line.text()))
+        line.setFocus()
 
 
 class AddDialog(_Dialog):

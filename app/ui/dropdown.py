@@ -75,6 +75,7 @@ class Dropdown(QComboBox):
         self.popup_width = popup_width
         self._caption = caption
         self._accented = False
+        self._looks: object = None
         self._items = QStandardItemModel(self)
         self.setModel(self._items)
         self.setView(QListView())
@@ -85,8 +86,13 @@ class Dropdown(QComboBox):
         self.activated.connect(self._activate)
 
     def fill(self, entries: Sequence[Entry], placeholder: str = "", accented: bool = False) -> None:
+        rows = [(e.text, e.detail, e.current, e.choose is None) for e in entries]
+        self.entries = entries
+        if self._looks == (looks := (rows, placeholder, accented)):
+            return  # An open list keeps its place.
+        self._looks = looks
         self._items.clear()
-        self.entries, self._accented = entries, accented
+        self._accented = accented
         self.setPlaceholderText(placeholder)
         for entry in entries:
             item = QStandardItem(entry.text)
@@ -111,14 +117,15 @@ class Dropdown(QComboBox):
         return self.currentText() if self.currentIndex() >= 0 else self.placeholderText()
 
     def _caption_width(self) -> int:
-        return QFontMetrics(theme.font(12)).horizontalAdvance(self._caption) + 9
+        width = QFontMetrics(theme.font(12)).horizontalAdvance(self._caption)
+        return width + 9 if width else 0
 
     def sizeHint(self) -> QSize:
         text = QFontMetrics(theme.font(14, QFont.Weight.DemiBold)).horizontalAdvance(self._shown())
         return QSize(self._caption_width() + min(max(text, 60), 300) + 50, 36)
 
     def minimumSizeHint(self) -> QSize:
-        return QSize(self._caption_width() + 100, 36)
+        return QSize(self._caption_width() + 80, 36)
 
     def showPopup(self) -> None:
         self.view().setFixedWidth(self.popup_width)

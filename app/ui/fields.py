@@ -4,9 +4,16 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from PySide6.QtCore import Qt, Signal
+from PySide6.QtCore import QEvent, QObject, Qt, Signal
 from PySide6.QtGui import QWheelEvent
-from PySide6.QtWidgets import QButtonGroup, QDoubleSpinBox, QFrame, QLineEdit
+from PySide6.QtWidgets import (
+    QButtonGroup,
+    QDoubleSpinBox,
+    QFrame,
+    QLineEdit,
+    QPlainTextEdit,
+    QSlider,
+)
 
 from app.ui.widgets import Button, row
 
@@ -65,6 +72,76 @@ class Number(Field):
         self.box.blockSignals(True)
         self.box.setValue(value)
         self.box.blockSignals(False)
+
+
+class Strength(Number):
+    def __init__(self) -> None:
+        super().__init__(-99, 99, 0.1)
+        self.box.setPrefix("× ")
+        self.box.setFixedSize(76, 36)
+        self.box.setAlignment(Qt.AlignmentFlag.AlignCenter)
+        self.box.setAccessibleName("Strength")
+        self.box.setToolTip("Strength: 1 is as trained, 0 is off, and below 0 is the opposite.")
+        self.setFixedWidth(76)
+
+
+class _Slider(QSlider):
+    def wheelEvent(self, event: QWheelEvent) -> None:
+        event.ignore()
+
+
+class StrengthSlider(Field):
+    """The slider covers the usual strengths, and any other can be typed beside it."""
+
+    _STEPS = 20
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.number, self.slider = Strength(), _Slider(Qt.Orientation.Horizontal)
+        self.slider.setRange(-self._STEPS, 2 * self._STEPS)
+        self.slider.setPageStep(self._STEPS // 4)
+        self.slider.setTracking(False)
+        for control in (self.slider, self.number.box):
+            control.setAccessibleName(f"Strength of {name}")
+        self.slider.sliderMoved.connect(lambda at: self.number.show_value(at / self._STEPS))
+        self.slider.valueChanged.connect(lambda at: self.edited.emit(at / self._STEPS))
+        self.number.edited.connect(self.edited)
+        self.setLayout(row(self.slider, self.number, spacing=12))
+
+    def show_value(self, value: Any) -> None:
+        self.number.show_value(value)
+        self.slider.blockSignals(True)
+        self.slider.setValue(round(value * self._STEPS))
+        self.slider.blockSignals(False)
+
+
+class Paragraph(Field):
+    """Several lines of text, which count as edited when the user leaves them."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.editor = QPlainTextEdit(placeholderText="None")
+        self.editor.setAccessibleName(name)
+        self.editor.setProperty("kind", "field")
+        self.editor.setTabChangesFocus(True)
+        self.editor.setFixedHeight(92)
+        self.editor.installEventFilter(self)
+        self.setLayout(row(self.editor))
+        self.setFocusProxy(self.editor)
+
+    def eventFilter(self, watched: QObject, event: QEvent) -> bool:
+        if event.type() in (QEvent.Type.FocusOut, QEvent.Type.Leave):
+            self.commit()  # A click on a button leaves the focus here, so the pointer counts too.
+        return False
+
+    def commit(self) -> None:
+        if self.editor.document().isModified():
+            self.editor.document().setModified(False)
+            self.edited.emit(self.editor.toPlainText())
+
+    def show_value(self, value: Any) -> None:
+        if not self.editor.document().isModified() and value != self.editor.toPlainText():
+            self.editor.setPlainText(value)
 
 
 class OptionalNumber(Field):

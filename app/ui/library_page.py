@@ -2,16 +2,18 @@
 
 from functools import partial
 
+from PySide6.QtGui import QShowEvent
 from PySide6.QtWidgets import QWidget
 
-from app.adapters.library import Adapter
-from app.chat.templates import BUILT_IN, read_template
+from app.adapters.entry import Adapter
+from app.chat.voices import SavedVoice
 from app.models.library import Model
-from app.ui.dialogs import AddDialog, ConfirmDialog, pick
-from app.ui.dropdown import Dropdown, Entry
+from app.ui.dialogs import AddDialog, ConfirmDialog
+from app.ui.dropdown import Dropdown
 from app.ui.notice_area import NoticeArea
 from app.ui.state.library import Kind
 from app.ui.state.workspace import Workspace
+from app.ui.template_menu import template_entries
 from app.ui.voice_bar import adapter_summary, model_summary
 from app.ui.widgets import (
     STRETCH,
@@ -21,6 +23,7 @@ from app.ui.widgets import (
     centred,
     clear,
     column,
+    described,
     icon_button,
     label,
     panel,
@@ -28,26 +31,69 @@ from app.ui.widgets import (
     scrolling,
     tooltip,
 )
+from app.wording import counted, size_text
 
 
 class LibraryPage(QWidget):
     def __init__(self, workspace: Workspace) -> None:
         super().__init__()
-        self._library = workspace.library
+        self._library, self._voice = workspace.library, workspace.voice
+        self._preparer = workspace.core.preparer
         self._sections = column(spacing=22)
         title = label("Library", "title")
         content = column(title, self._sections, STRETCH, spacing=14, margins=(0, 26, 0, 18))
         bottom = column(NoticeArea(workspace), margins=(0, 0, 0, 14))
         self.setLayout(column(scrolling(centred(content)), centred(bottom), spacing=0))
         self._library.changed.connect(self._fill)
+        self._voice.saved_changed.connect(self._fill)
+
+    def showEvent(self, event: QShowEvent) -> None:
         self._fill()
 
     def _fill(self) -> None:
         clear(self._sections)
         models = [self._row(m, model_summary(m), self._templates(m)) for m in self._library.models]
-        adapters = [self._row(a, adapter_summary(a)) for a in self._library.adapters]
+        adapters = [
+            self._row(a, adapter_summary(a), self._inspect(a)) for a in self._library.adapters
+        ]
         self._sections.addWidget(self._section("model", models))
         self._sections.addWidget(self._section("adapter", adapters))
+        if voices := [self._voice_row(saved) for saved in self._voice.saved]:
+            self._sections.addWidget(
+                panel("", column(label("Saved voices", "heading"), card_of(voices)))
+            )
+        if copies := self._preparer.derived_copies():
+            size = size_text(sum(copy.stat().st_size for copy in copies))
+            hint = (
+                "Some adapters run on a derived copy of their model, which is rebuilt when needed."
+            )
+            delete = Button("Delete", partial(self._library.delete_copies, copies), icon="trash")
+            title = f"{counted(len(copies), 'derived model')}, {size}"
+            self._sections.addWidget(card_of([described(title, hint, delete)]))
+
+    def _inspect(self, adapter: Adapter) -> QWidget:
+        button = Button("Inspect", partial(self._library.page_wanted.emit, adapter.id))
+        button.setAccessibleName(f"Inspect {adapter.name}")
+        return button
+
+    def _voice_row(self, saved: SavedVoice) -> QWidget:
+        model = self._library.model(saved.choice.model_id)
+        adapters = self._voice.label(saved.choice) or "No adapter"
+        about = f"{adapters} on {model.name if model else 'a removed model'}"
+        text = "Its model, its adapters and your conversations stay."
+        confirm = partial(
+            ConfirmDialog,
+            self,
+            f"Remove {saved.name}?",
+            text,
+            "Remove",
+            partial(self._voice.forget, saved),
+        )
+        return described(
+            saved.name,
+            about,
+            icon_button(f"Remove {saved.name}", lambda: confirm().open(), "trash"),
+        )
 
     def _section(self, kind: Kind, rows: list[QWidget]) -> QWidget:
         add = Button(
@@ -67,18 +113,8 @@ class LibraryPage(QWidget):
         return panel("", layout)
 
     def _templates(self, model: Model) -> Dropdown:
-        use = partial(self._library.set_template, model)
-
-        def from_file() -> None:
-            pick(self, "Choose a template", lambda path: use(read_template(path)), folder=False)
-
-        options: dict[str | None, str] = {None: "Its own", **{n: n for n in sorted(BUILT_IN)}}
-        options.setdefault(model.template, "From a file")
-        entries = [
-            Entry(t, partial(use, v), current=v == model.template) for v, t in options.items()
-        ]
-        dropdown = Dropdown("Template", popup_width=220)
-        dropdown.fill([*entries, Entry("Choose a file…", from_file, icon="file")])
+        dropdown, use = Dropdown("Template", 220), partial(self._library.set_template, model)
+        dropdown.fill(template_entries(self, model.template, "Its own", use))
         return dropdown
 
     def _confirm_remove(self, entry: Model | Adapter) -> None:

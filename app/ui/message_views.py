@@ -6,8 +6,9 @@ from PySide6.QtWidgets import QWidget
 from app.chat.records import Message, ReplyDetails
 from app.progress import Step
 from app.ui.notice_area import notice_box
-from app.ui.state.chat import ChatState
+from app.ui.shade_view import ShadeView
 from app.ui.state.notices import Notice, Remedy
+from app.ui.state.workspace import Workspace
 from app.ui.text_view import MarkdownView, PlainView
 from app.ui.widgets import (
     STRETCH,
@@ -30,19 +31,29 @@ _ENDINGS = {
 }
 
 
+def reply_facts(details: ReplyDetails, *, live: bool, with_model: bool = True) -> str:
+    speed = details.usage.tokens_per_second
+    facts = [details.voice.model_name * with_model, f"{speed:.0f} tok/s" if speed else ""]
+    return " · ".join(filter(None, [*facts, "" if live else _ENDINGS.get(details.ending, "")]))
+
+
 class UserView(QWidget):
-    def __init__(self, message: Message) -> None:
-        super().__init__()
+    def __init__(self, workspace: Workspace, message: Message, parent: QWidget) -> None:
+        super().__init__(parent)
         self.text = PlainView(message.content)
         self.text.setAccessibleName("Your message")
         bubble = panel("bubble", row(self.text, margins=(16, 10, 13, 10)))
-        self.setLayout(row(80, STRETCH, bubble, spacing=0))
+        compare = icon_button(
+            "Answer in several voices", lambda: workspace.compare.open(message), "compare"
+        )
+        self.setLayout(row(50, STRETCH, column(STRETCH, compare, 4), bubble, spacing=4))
 
 
 class ReplyView(QWidget):
-    def __init__(self, chat: ChatState, message: Message, parent: QWidget) -> None:
+    def __init__(self, workspace: Workspace, message: Message, parent: QWidget) -> None:
         super().__init__(parent)
-        self._chat = chat
+        self._chat, self._shading = workspace.chat, workspace.shading
+        self.shaded = ShadeView()
         self._message = message
         self._error_shown: str | None = None
         self.text, self._reasoning = MarkdownView(), MarkdownView()
@@ -61,12 +72,27 @@ class ReplyView(QWidget):
         self._next = icon_button("Next version", lambda: self._turn(1), "right")
         self._copy = icon_button("Copy", self._copy_text, "copy")
         self.retry = icon_button("Retry in the current voice", self._retry, "retry")
-        actions = row(self._previous, self._position, self._next, self._copy, self.retry, spacing=2)
+        self._compare = icon_button(
+            "Compare voices", lambda: workspace.compare.open(self._message), "compare"
+        )
+        self._shade = icon_button(
+            "Show where the adapter acts", lambda: self._shading.toggle(self._message), "shade"
+        )
+        versions = (self._previous, self._position, self._next)
+        actions = row(*versions, self._copy, self.retry, self._compare, self._shade, spacing=2)
         self.voice.setFixedHeight(20)
         footer = panel("", row(self.voice, self.facts, STRETCH, actions))
         footer.setFixedHeight(28)
         top = row(self._reasoning_toggle, STRETCH)
-        parts = (top, self._reasoning_box, self.text, self._waiting, self._error, footer)
+        parts = (
+            top,
+            self._reasoning_box,
+            self.text,
+            self.shaded,
+            self._waiting,
+            self._error,
+            footer,
+        )
         self.setLayout(column(*parts, spacing=6))
         self.show_message(message)
 
@@ -79,6 +105,8 @@ class ReplyView(QWidget):
         writing = self._chat.writing
         live = writing is not None and writing.message.id == message.id
         self.text.show_text(message.content, final=not live)
+        if self.shaded.show_shading(self._shading.shown.get(message.id)):
+            self.text.hide()
 
         unfolded = self._reasoning_toggle.isChecked()
         title = "Reasoning…" if live and not message.content else "Reasoning"
@@ -103,12 +131,9 @@ class ReplyView(QWidget):
                 self._error.addWidget(notice_box(Notice(error, True, Remedy("Retry", self._retry))))
 
     def _show_footer(self, details: ReplyDetails, *, live: bool, busy: bool) -> None:
-        speed = details.usage.tokens_per_second
-        facts = [details.voice.model_name, f"{speed:.0f} tok/s" if speed else ""]
-        facts.append("" if live else _ENDINGS.get(details.ending, ""))
         self.voice.setText(details.voice.adapter_label)
         self.voice.setVisible(bool(details.voice.adapters))
-        self.facts.setText(" · ".join(filter(None, facts)))
+        self.facts.setText(reply_facts(details, live=live))
         self.facts.setToolTip(tooltip(" ".join(details.notes)) if details.notes else "")
         siblings = [] if live else self._chat.siblings(self._message)
         for widget in (self._previous, self._position, self._next):
@@ -119,8 +144,10 @@ class ReplyView(QWidget):
             self._previous.setEnabled(position > 0 and not busy)
             self._next.setEnabled(position + 1 < len(siblings) and not busy)
         self._copy.setVisible(not live and bool(self._message.content))
-        self.retry.setVisible(not live)
-        self.retry.setEnabled(not busy)
+        self._shade.setVisible(bool(details.tokens))
+        for button in (self.retry, self._compare):
+            button.setVisible(not live)
+            button.setEnabled(not busy)
 
     def _turn(self, by: int) -> None:
         siblings = self._chat.siblings(self._message)

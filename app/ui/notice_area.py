@@ -1,15 +1,28 @@
-"""Errors, notes and additions under way, shown in place."""
+"""Errors, notes and long work under way, shown in place."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QFrame, QWidget
 
-from app.ui.state.library import Addition
+from app.progress import Step
+from app.ui.state.library import Chore
 from app.ui.state.notices import Notice, Remedy
 from app.ui.state.workspace import Workspace
-from app.ui.widgets import Button, Glyph, StepBar, clear, column, icon_button, label, panel, row
+from app.ui.widgets import (
+    STRETCH,
+    Button,
+    Glyph,
+    StepBar,
+    clear,
+    column,
+    icon_button,
+    label,
+    panel,
+    row,
+)
 from app.wording import size_text
 
 
@@ -17,7 +30,9 @@ def notice_box(notice: Notice, dismiss: Callable[[], None] | None = None) -> QFr
     text = label(notice.text, wrap=True)
     text.setTextInteractionFlags(Qt.TextInteractionFlag.TextSelectableByMouse)
     glyph = Glyph("alert", "danger") if notice.is_error else Glyph("info", "accent")
-    layout = row(glyph, text, spacing=10, margins=(14, 9, 9, 9))
+    answers = [Button(choice.label, choice.run) for choice in notice.choices]
+    body = column(text, row(*answers, STRETCH, spacing=6)) if answers else text
+    layout = row(glyph, body, spacing=10, margins=(14, 9, 9, 9))
     if notice.remedy:
         layout.addWidget(Button(notice.remedy.label, notice.remedy.run))
     if dismiss:
@@ -25,7 +40,7 @@ def notice_box(notice: Notice, dismiss: Callable[[], None] | None = None) -> QFr
     return panel("error" if notice.is_error else "info", layout)
 
 
-class _AdditionBox(QFrame):
+class _ChoreBox(QFrame):
     def __init__(self, cancel: Callable[[], None]) -> None:
         super().__init__()
         self.setProperty("kind", "info")
@@ -33,8 +48,7 @@ class _AdditionBox(QFrame):
         text = column(row(self._title, self._amount), self._bar)
         self.setLayout(row(text, Button("Cancel", cancel), spacing=16, margins=(14, 10, 10, 10)))
 
-    def show_addition(self, addition: Addition) -> None:
-        step = addition.step
+    def show_step(self, step: Step) -> None:
         amount = f"{step.done / step.total:.0%}" if step.total else ""
         if step.in_bytes and step.total:
             amount = f"{size_text(step.done)} of {size_text(step.total)}"
@@ -47,11 +61,11 @@ class NoticeArea(QWidget):
     def __init__(self, workspace: Workspace) -> None:
         super().__init__()
         self._notices, self._library = workspace.notices, workspace.library
-        self._notice_boxes, self._addition_boxes = column(), column()
-        self._additions: dict[Addition, _AdditionBox] = {}
-        self.setLayout(column(self._notice_boxes, self._addition_boxes))
+        self._notice_boxes, self._chore_boxes = column(), column()
+        self._chores: dict[Chore, _ChoreBox] = {}
+        self.setLayout(column(self._notice_boxes, self._chore_boxes))
         self._notices.changed.connect(self._show_notices)
-        self._library.additions_changed.connect(self._show_additions)
+        self._library.chores_changed.connect(self._show_chores)
         self._show_notices()
 
     def _show_notices(self) -> None:
@@ -59,19 +73,19 @@ class NoticeArea(QWidget):
         for topic, notice in self._notices.shown.items():
             if remedy := notice.remedy:
                 fix = Remedy(remedy.label, partial(self._apply, topic, remedy))
-                notice = Notice(notice.text, notice.is_error, fix)
+                notice = replace(notice, remedy=fix)
             self._notice_boxes.addWidget(notice_box(notice, partial(self._notices.dismiss, topic)))
 
     def _apply(self, topic: str, remedy: Remedy) -> None:
         self._notices.put(topic, None)
         remedy.run()
 
-    def _show_additions(self) -> None:
-        additions = self._library.additions
-        if list(self._additions) != additions:
-            clear(self._addition_boxes)
-            self._additions = {a: _AdditionBox(partial(self._library.cancel, a)) for a in additions}
-            for box in self._additions.values():
-                self._addition_boxes.addWidget(box)
-        for addition, box in self._additions.items():
-            box.show_addition(addition)
+    def _show_chores(self) -> None:
+        chores = [chore for chore in self._library.chores if chore.step]
+        if list(self._chores) != chores:
+            clear(self._chore_boxes)
+            self._chores = {c: _ChoreBox(partial(self._library.cancel, c)) for c in chores}
+            for box in self._chores.values():
+                self._chore_boxes.addWidget(box)
+        for chore, box in self._chores.items():
+            box.show_step(chore.step or Step(""))

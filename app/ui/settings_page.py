@@ -8,13 +8,12 @@ from app.engine import hardware
 from app.engine.client import AUTO_CONTEXT
 from app.errors import UserError
 from app.settings import engine_variables
-from app.ui.fields import Choice, Field, Number, OptionalNumber, TextList
+from app.ui.fields import Choice, Field, Number, OptionalNumber
 from app.ui.notice_area import NoticeArea
+from app.ui.sampling_fields import Rows, sampling_rows
 from app.ui.state.workspace import Workspace
 from app.ui.status_line import StatusLine
-from app.ui.widgets import STRETCH, card_of, centred, column, label, panel, row, scrolling
-
-Rows = dict[str, tuple[str, str, Field]]
+from app.ui.widgets import card_of, centred, column, described, label, scrolling
 
 
 def _engine_rows() -> Rows:
@@ -45,32 +44,6 @@ def _engine_rows() -> Rows:
     }
 
 
-def _sampling_rows() -> Rows:
-    return {
-        "temperature": ("Temperature", "0 always takes the likeliest token.", Number(0, 100, 0.1)),
-        "top_k": ("Top-k", "Choose among this many tokens. 0 is off.", Number(0, 10**6)),
-        "top_p": ("Top-p", "Choose among tokens that add up to this share.", Number(0, 1, 0.05)),
-        "min_p": ("Min-p", "Skip tokens below this share of the likeliest.", Number(0, 1, 0.01)),
-        "repeat_penalty": ("Repeat penalty", "1 is off.", Number(0.01, 100, 0.05)),
-        "repeat_last_n": (
-            "Penalty window",
-            "How many recent tokens count as repeats. -1 is all.",
-            Number(-1, 2**24),
-        ),
-        "max_tokens": (
-            "Token limit",
-            "The longest that a reply may be.",
-            OptionalNumber(None, "None", Number(1, 2**24), 1024),
-        ),
-        "seed": (
-            "Seed",
-            "A fixed seed gives the same reply to the same conversation.",
-            OptionalNumber(None, "Random", Number(0, 2**31 - 1), 1),
-        ),
-        "stop": ("Stop strings", r"Parted by commas. \n is a new line.", TextList("None")),
-    }
-
-
 class SettingsPage(QWidget):
     def __init__(self, workspace: Workspace) -> None:
         super().__init__()
@@ -80,7 +53,7 @@ class SettingsPage(QWidget):
         content = column(label("Settings", "title"), spacing=10, margins=(0, 26, 0, 18))
         for title, rows in (
             ("Engine", _engine_rows()),
-            ("Replies", _sampling_rows()),
+            ("Replies", sampling_rows()),
             ("Appearance", {"theme": ("Theme", "System follows your desktop.", themes)}),
         ):
             card = card_of([self._row(key, *parts) for key, parts in rows.items()])
@@ -98,10 +71,7 @@ class SettingsPage(QWidget):
         if key in engine_variables():
             field.setEnabled(False)
             hint = f"Set by the environment variable LORIKEET_{key.upper()}."
-        text = column(
-            STRETCH, label(title, "strong"), label(hint, "small", wrap=True), STRETCH, spacing=2
-        )
-        return panel("", row(text, field, spacing=24, margins=(16, 12, 14, 12)))
+        return described(title, hint, field)
 
     def _refresh(self) -> None:
         settings = self._workspace.settings

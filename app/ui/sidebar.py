@@ -13,7 +13,7 @@ from PySide6.QtWidgets import (
     QStyledItemDelegate,
 )
 
-from app.chat.records import Conversation, adapter_label
+from app.chat.records import Conversation
 from app.ui import theme
 from app.ui.dialogs import ConfirmDialog
 from app.ui.painting import Index, ItemOption, paint_plate, paint_text
@@ -60,6 +60,7 @@ class Sidebar(QFrame):
     def __init__(self, workspace: Workspace) -> None:
         super().__init__()
         self._chat, self._library = workspace.chat, workspace.library
+        self._voice = workspace.voice
         self._page = "chat"
         self.new_chat = Button("New chat", lambda: self.open(None), icon="plus")
         self.list = QListWidget()
@@ -69,7 +70,7 @@ class Sidebar(QFrame):
         self.list.setVerticalScrollMode(QListWidget.ScrollMode.ScrollPerPixel)
         self.list.setContextMenuPolicy(Qt.ContextMenuPolicy.CustomContextMenu)
         self.list.setEditTriggers(QListWidget.EditTrigger.EditKeyPressed)
-        self.pages = {name: self._page_button(name) for name in ("library", "settings")}
+        self.pages = {name: self._page_button(name) for name in ("library", "evaluate", "settings")}
         brand = row(Glyph("lorikeet", size=26), label("Lorikeet", "heading"), STRETCH, margins=6)
         ways = column(*self.pages.values(), spacing=2)
         self.setLayout(column(brand, self.new_chat, self.list, ways, margins=10))
@@ -118,17 +119,13 @@ class Sidebar(QFrame):
                 self.list.addItem(heading)
             item = QListWidgetItem(conversation.title)
             item.setData(_ID, conversation.id)
-            item.setData(_VOICE, self._voice(conversation))
+            item.setData(_VOICE, self._voice.label(conversation.voice))
             item.setFlags(item.flags() | Qt.ItemFlag.ItemIsEditable)
             self.list.addItem(item)
             if conversation.id == self._chat.conversation_id and self._page == "chat":
                 self.list.setCurrentItem(item)
         self.list.doItemsLayout()
         self.list.verticalScrollBar().setValue(scrolled)
-
-    def _voice(self, conversation: Conversation) -> str:
-        stack = ((self._library.adapter(c.id), c.strength) for c in conversation.voice.adapters)
-        return " + ".join(adapter_label(a.name, strength) for a, strength in stack if a)
 
     def _renamed(self, item: QListWidgetItem) -> None:
         self._chat.rename(item.data(_ID), item.text())

@@ -13,7 +13,7 @@ from app.ui.painting import paint_plate
 _PIXELS = 15
 
 
-class _TextView(QTextBrowser):
+class TextView(QTextBrowser):
     def __init__(self) -> None:
         super().__init__()
         self.setFont(theme.font(_PIXELS))
@@ -34,7 +34,7 @@ class _TextView(QTextBrowser):
         event.ignore()  # The transcript scrolls, and a message does not.
 
 
-class PlainView(_TextView):
+class PlainView(TextView):
     """Only as wide as its longest line, as a bubble should be."""
 
     def __init__(self, text: str) -> None:
@@ -49,7 +49,7 @@ class PlainView(_TextView):
         return QSize(self._width, self.height())
 
 
-class MarkdownView(_TextView):
+class MarkdownView(TextView):
     def __init__(self) -> None:
         self._shown = ("", False)
         super().__init__()

@@ -6,16 +6,17 @@ from PySide6.QtWidgets import QScrollArea, QWidget
 from app.chat.core import is_in_prompt
 from app.chat.records import Message
 from app.ui.message_views import ReplyView, UserView
-from app.ui.state.chat import ChatState
+from app.ui.state.workspace import Workspace
 from app.ui.widgets import STRETCH, centred, clear, column, label, panel, row, rule
 
 _NEAR_THE_END = 24
 
 
 class Transcript(QScrollArea):
-    def __init__(self, chat: ChatState) -> None:
+    def __init__(self, workspace: Workspace) -> None:
         super().__init__()
-        self._chat = chat
+        self._workspace = workspace
+        self._chat = chat = workspace.chat
         self.views: dict[str, QWidget] = {}
         self._messages = column(spacing=18)
         text = label("The model no longer sees the messages above: its context is full", "small")
@@ -31,6 +32,7 @@ class Transcript(QScrollArea):
         self.verticalScrollBar().rangeChanged.connect(self._follow)
         chat.messages_changed.connect(self._rebuild)
         chat.reply_changed.connect(self._update)
+        workspace.shading.changed.connect(self._shaded)
 
     @property
     def replies(self) -> list[ReplyView]:
@@ -54,8 +56,8 @@ class Transcript(QScrollArea):
         for reply in self.replies:
             reply.refresh()
         for message in messages[len(self.views) :]:
-            is_reply = message.role == "assistant"
-            view = ReplyView(self._chat, message, self._page) if is_reply else UserView(message)
+            kind = ReplyView if message.role == "assistant" else UserView
+            view = kind(self._workspace, message, self._page)
             self.views[message.id] = view
             self._messages.addWidget(view)
         self._mark(self._first_seen())
@@ -69,6 +71,10 @@ class Transcript(QScrollArea):
             for reply in self.replies:
                 reply.refresh()
         self._mark(self._first_seen())
+
+    def _shaded(self, message_id: str) -> None:
+        if isinstance(view := self.views.get(message_id), ReplyView):
+            view.refresh()
 
     def _first_seen(self) -> str | None:
         """Return the oldest message that the last reply saw, if it did not see them all."""

@@ -1,16 +1,20 @@
-"""The model and adapter dropdowns."""
+"""The model and adapter dropdowns, and the adapter's strength."""
 
+from collections.abc import Callable
 from functools import partial
 
 from PySide6.QtWidgets import QFrame
 
-from app.adapters.library import Adapter
+from app.adapters import bases, summary
+from app.adapters.entry import Adapter
+from app.chat.records import VoiceChoice
 from app.models.library import Model
 from app.ui.dialogs import AddDialog
 from app.ui.dropdown import Dropdown, Entry
-from app.ui.state.library import Kind
+from app.ui.fields import Strength
+from app.ui.state.library import Kind, LibraryState
 from app.ui.state.workspace import Workspace
-from app.ui.widgets import STRETCH, row
+from app.ui.widgets import STRETCH, Button, row
 from app.wording import size_text
 
 
@@ -21,43 +25,106 @@ def model_summary(model: Model) -> str:
 
 
 def adapter_summary(adapter: Adapter) -> str:
-    base = f"for {adapter.facts.base.rstrip('/').rpartition('/')[2]}" if adapter.facts.base else ""
-    return " · ".join(filter(None, [f"Rank {adapter.facts.rank}", base]))
+    facts = adapter.facts
+    form = facts.form + (f", rank {summary.rank_text(adapter)}" if facts.rank else "")
+    return f"{form} · for {bases.short_name(facts.base)}" if facts.base else form
+
+
+def adapter_entries(
+    library: LibraryState,
+    model: Model | None,
+    choose: Callable[[Adapter], object],
+    current: str | None = None,
+) -> list[Entry]:
+    """Those that fit come first, and the others are greyed out with the reason."""
+
+    def entry(adapter: Adapter) -> Entry:
+        fit, plan, detail = (
+            library.fit(adapter, model),
+            library.plan(adapter, model),
+            adapter_summary(adapter),
+        )
+        if plan and plan.reasons:
+            detail += f"\nReloads, on a derived copy of {size_text(plan.disk)}"
+        elif fit.may_derive and plan is None:
+            detail += "\nMay need a derived copy of the model"
+        action = None if fit.problem else partial(choose, adapter)
+        return Entry(adapter.name, action, fit.problem or detail, adapter.id == current)
+
+    return sorted(map(entry, library.adapters), key=lambda entry: entry.choose is None)
+
+
+def voice_entries(
+    workspace: Workspace,
+    voice: VoiceChoice,
+    choose_adapter: Callable[[Adapter | None], object],
+    choose_voice: Callable[[VoiceChoice], object],
+) -> list[Entry]:
+    voices = workspace.voice.saved
+    is_saved = any(saved.choice == voice for saved in voices)
+    only = voice.adapters[0].id if len(voice.adapters) == 1 and not is_saved else None
+    model = workspace.library.model(voice.model_id)
+    adapters = adapter_entries(workspace.library, model, choose_adapter, only)
+    named = [
+        Entry(
+            saved.name,
+            partial(choose_voice, saved.choice),
+            f"Saved voice · {workspace.voice.label(saved.choice) or 'no adapter'}",
+            saved.choice == voice,
+        )
+        for saved in voices
+    ]
+    none = Entry(
+        "None",
+        partial(choose_adapter, None),
+        "The model as it is",
+        not (voice.adapters or is_saved),
+    )
+    return [none, *sorted(adapters + named, key=lambda entry: entry.choose is None)]
 
 
 class VoiceBar(QFrame):
-    def __init__(self, workspace: Workspace) -> None:
+    def __init__(self, workspace: Workspace, toggle_panel: Callable[[], object]) -> None:
         super().__init__()
-        self._chat, self._library = workspace.chat, workspace.library
+        self._workspace = workspace
+        self._voice, self._library = workspace.voice, workspace.library
         self.models, self.adapters = Dropdown("Model"), Dropdown("Adapter")
+        self.strength = Strength()
+        self.more = Button("Voice", toggle_panel, "nav", "voice")
+        self.more.setCheckable(True)
         self.setProperty("kind", "bar")
-        self.setLayout(
-            row(self.models, self.adapters, STRETCH, spacing=10, margins=(18, 11, 18, 11))
+        parts = (self.models, self.adapters, self.strength, STRETCH, self.more)
+        self.setLayout(row(*parts, spacing=10, margins=(18, 11, 12, 11)))
+        self.strength.edited.connect(
+            lambda value: self._voice.set_strength(self._voice.current.adapters[0].id, value)
         )
-        self._chat.voice_changed.connect(self._fill)
-        self._library.changed.connect(self._fill)
+        for signal in (
+            *(workspace.chat.voice_changed, self._voice.saved_changed),
+            *(self._library.changed, workspace.engine.settled),
+        ):
+            signal.connect(self._fill)
         self._fill()
 
     def _fill(self) -> None:
-        model = self._library.model(self._chat.voice.model_id)
-        choose = self._library.choose_model
+        voice = self._voice.current
         entries = [
-            Entry(m.name, partial(choose, m), model_summary(m), current=m is model)
+            Entry(
+                m.name,
+                partial(self._voice.choose_model, m),
+                model_summary(m),
+                m.id == voice.model_id,
+            )
             for m in self._library.models
         ]
         self.models.fill([*entries, self._add_entry("model")], "Choose…")
-
-        chosen = {choice.id for choice in self._chat.voice.adapters}
-        none = partial(self._library.choose_adapter, None)
-        entries = [self._adapter_entry(a, model, a.id in chosen) for a in self._library.adapters]
-        entries.sort(key=lambda entry: entry.choose is None)
-        first = Entry("None", none, "The model as it is", current=not chosen)
-        self.adapters.fill([first, *entries, self._add_entry("adapter")], "Removed", bool(chosen))
-
-    def _adapter_entry(self, adapter: Adapter, model: Model | None, current: bool) -> Entry:
-        fit = self._library.fit(adapter, model)
-        choose = None if fit.problem else partial(self._library.choose_adapter, adapter)
-        return Entry(adapter.name, choose, fit.problem or adapter_summary(adapter), current)
+        entries = voice_entries(
+            self._workspace, voice, self._voice.choose_adapter, self._voice.propose
+        )
+        label = self._voice.label(voice)
+        self.adapters.fill([*entries, self._add_entry("adapter")], label, bool(voice.adapters))
+        self.strength.setVisible(len(voice.adapters) == 1)
+        if len(voice.adapters) == 1:
+            self.strength.show_value(voice.adapters[0].strength)
 
     def _add_entry(self, kind: Kind) -> Entry:
         return Entry(

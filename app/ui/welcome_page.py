@@ -81,7 +81,7 @@ class WelcomePage(QWidget):
             margins=(0, 20, 0, 20),
         )
         self.setLayout(column(scrolling(centred(content, 720))))
-        library.additions_changed.connect(self._refresh)
+        library.chores_changed.connect(self._refresh)
 
     def showEvent(self, event: QShowEvent) -> None:
         if not self._examined:
@@ -110,4 +110,4 @@ class WelcomePage(QWidget):
 
     def _refresh(self) -> None:
         for offer in (self.recommended, self.tour):
-            offer.button.setEnabled(not self._library.additions)
+            offer.button.setEnabled(not self._library.chores)

@@ -72,6 +72,14 @@ def card_of(rows: list[QWidget]) -> QFrame:
     return panel("card", column(*parted, spacing=0))
 
 
+def described(title: str, hint: str, *controls: QWidget) -> QFrame:
+    """Make a row for a card: a title over a hint, and controls at the right."""
+    text = column(
+        STRETCH, label(title, "strong"), label(hint, "small", wrap=True), STRETCH, spacing=2
+    )
+    return panel("", row(text, 8, *controls, margins=(16, 12, 14, 12)))
+
+
 def centred(content: QLayout, width: int = COLUMN_WIDTH) -> QHBoxLayout:
     """Hold content in a column of readable width."""
     holder = panel("", content)
@@ -81,11 +89,14 @@ def centred(content: QLayout, width: int = COLUMN_WIDTH) -> QHBoxLayout:
     return layout
 
 
-def scrolling(content: QLayout) -> QScrollArea:
+def scrolling(content: QLayout, kind: str = "page") -> QScrollArea:
     area = QScrollArea()
     area.setWidgetResizable(True)
     area.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
-    area.setWidget(panel("page", content))
+    area.setWidget(panel(kind, content))
+    area.viewport().setAutoFillBackground(False)
+    if inner := area.widget():
+        inner.setAutoFillBackground(False)
     return area
 
 

@@ -14,13 +14,18 @@ from PySide6.QtGui import (
 from PySide6.QtWidgets import QMainWindow, QStackedWidget
 
 from app.ui import theme
+from app.ui.adapter_page import AdapterPage
 from app.ui.chat_page import ChatPage
+from app.ui.compare_page import ComparePage
+from app.ui.eval_page import EvalPage
 from app.ui.library_page import LibraryPage
 from app.ui.settings_page import SettingsPage
 from app.ui.sidebar import Sidebar
 from app.ui.state.workspace import Workspace
 from app.ui.welcome_page import WelcomePage
 from app.ui.widgets import label, panel, row
+
+_PROMPT_FILES = (".txt", ".csv", ".tsv", ".jsonl", ".ndjson", ".json")
 
 
 def _sources(data: QMimeData) -> list[str]:
@@ -38,8 +43,18 @@ class Window(QMainWindow):
         self.sidebar = Sidebar(workspace)
         self.chat, self.welcome = ChatPage(workspace), WelcomePage(workspace)
         self.library, self.settings = LibraryPage(workspace), SettingsPage(workspace)
+        self.compare, self.evaluate = ComparePage(workspace), EvalPage(workspace)
+        self.adapter = AdapterPage(workspace)
         self._pages = QStackedWidget()
-        for page in (self.chat, self.welcome, self.library, self.settings):
+        for page in (
+            self.chat,
+            self.welcome,
+            self.library,
+            self.settings,
+            self.compare,
+            self.evaluate,
+            self.adapter,
+        ):
             self._pages.addWidget(page)
         self.setCentralWidget(panel("page", row(self.sidebar, self._pages, spacing=0)))
         self._drop_hint = label("Drop a model or an adapter to add it", "drop", centre=True)
@@ -56,26 +71,44 @@ class Window(QMainWindow):
             ("Ctrl+,", lambda: self.show_page("settings")),
             ("Ctrl+L", lambda: self.show_page("library")),
             ("Ctrl+Q", self.close),
-            ("Esc", workspace.chat.stop),
+            ("Ctrl+E", lambda: self.show_page("evaluate")),
+            ("Ctrl+I", self.chat.toggle_panel),
+            ("Esc", self._stop),
         ):
             QShortcut(QKeySequence(keys), self).activated.connect(action)
         self.sidebar.page_wanted.connect(self.show_page)
         workspace.engine.settings_wanted.connect(lambda: self.show_page("settings"))
-        workspace.library.added.connect(lambda: self.show_page("chat"))
+        self.adapter.page_wanted.connect(self.show_page)
+        workspace.library.page_wanted.connect(self._inspect)
+        workspace.compare.opened.connect(lambda: self.show_page("compare"))
+        for signal in (
+            workspace.library.added,
+            workspace.library.tour_started,
+            workspace.compare.closed,
+        ):
+            signal.connect(lambda *_: self.show_page("chat"))
         self.show_page("chat")
 
     def show_page(self, name: str) -> None:
         first_run = not self.workspace.library.models and not self.workspace.chat.conversations()
         chat = self.welcome if first_run else self.chat
-        page = {"chat": chat, "library": self.library, "settings": self.settings}[name]
+        page = chat if name == "chat" else getattr(self, name)
         self._pages.setCurrentWidget(page)
         self.sidebar.setVisible(page is not self.welcome)
-        self.sidebar.show_page(name)
+        self.sidebar.show_page({"adapter": "library", "compare": "chat"}.get(name, name))
         page.setFocus()
+
+    def _inspect(self, adapter_id: str) -> None:
+        self.show_page("adapter")
+        self.adapter.show_adapter(adapter_id)
+
+    def _stop(self) -> None:
+        (self.workspace.compare if self.compare.isVisible() else self.workspace.chat).stop()
 
     def changeEvent(self, event: QEvent) -> None:
         if event.type() == QEvent.Type.ActivationChange and self.isActiveWindow():
             self.workspace.library.refresh()
+            self.workspace.library.follow_sources()
             if self.welcome.isVisible() and self.workspace.library.models:
                 self.workspace.resume()
                 self.show_page("chat")
@@ -97,7 +130,10 @@ class Window(QMainWindow):
         event.setDropAction(Qt.DropAction.CopyAction)
         event.accept()
         for source in _sources(event.mimeData()):
-            self.workspace.library.add(source)
+            if self.evaluate.isVisible() and Path(source).suffix.lower() in _PROMPT_FILES:
+                self.workspace.evaluation.open_file(Path(source))
+            else:
+                self.workspace.library.add(source)
 
     def closeEvent(self, event: QCloseEvent) -> None:
         self.closed.emit()

@@ -3,25 +3,15 @@
 import pytest
 
 from app.chat.core import Core
-from app.errors import UserError
 from app.paths import Paths
 from app.progress import Progress
-from tests.support.models import CASES, SAMPLES, library_state, load_json
+from tests.support.models import CASES, SAMPLES, load_json
 from tests.support.talking import ask, choice, first_token, prompt, ready
 
 TOLERANCE = 0.1
-LIVE = ["plain-f32", "query-key-only", "rank-3-f16", "rank-64", "rslora", "pickle", "bnb-base-name"]
-REFUSED = {
-    "dora": "DoRA",
-    "lora-bias": "lora_bias",
-    "mlx": "MLX",
-    "patterns": "alpha_pattern",
-    "pissa": "pissa",
-    "raw-state-dict": "_orig_mod",
-    "tied-embedding": "ties",
-    "tied-head": "ties",
-    "trained-norms": "norm",
-}
+KINDS = {path.name: load_json(CASES / f"{path.name}.json")["kind"] for path in CASES.glob("*/")}
+DERIVED = [*sorted(name for name, kind in KINDS.items() if kind == "derived"), "lora-bias"]
+LIVE = sorted(KINDS.keys() - set(DERIVED))
 
 
 @pytest.fixture(scope="module", params=["smol", "twin"])
@@ -37,11 +27,12 @@ def error_on(case, core, speaker):
         assert list(ids) == expected["prompt_ids"]
         got = first_token(core, speaker.voice, ids)
         errors += [abs(got.get(int(t), -99) - p) for t, p in expected["top_logprobs"].items()]
+    print(f"{case}: {max(errors):.4f}")
     return max(errors)
 
 
 def test_every_case_is_covered():
-    assert {path.name for path in CASES.iterdir() if path.is_dir()} == {*LIVE, *REFUSED}
+    assert len(LIVE) + len(DERIVED) == 16
 
 
 def test_the_base_matches_transformers(base):
@@ -59,13 +50,14 @@ def test_a_live_case_matches_peft_without_a_reload(base, case):
     assert (core.engine.loads, speaker.notes) == (loads, ())
 
 
-@pytest.mark.parametrize(("case", "cause"), REFUSED.items())
-def test_any_other_form_is_refused_by_name(base, case, cause):
+@pytest.mark.parametrize("case", DERIVED)
+def test_a_derived_case_matches_peft(base, case):
     core, model = base
-    before = library_state(core)
-    with pytest.raises(UserError, match=cause):
-        core.adapters.add(CASES / case, Progress(), models=[model])
-    assert library_state(core) == before
+    speaker = ready(core, model, core.adapters.add(CASES / case, Progress(), models=[model]))
+    assert speaker.voice.model != model.file
+    assert error_on(case, core, speaker) < TOLERANCE
+    core.engine.unload()
+    speaker.voice.model.path.unlink()
 
 
 def test_the_samples_speak_in_their_styles(base):

@@ -48,9 +48,17 @@ FAULTS = {
     "NaN": _tensors(lambda t: {k: v * np.float32("nan") for k, v in t.items()}),
     "half of the pair": _tensors(lambda t: dict(list(t.items())[1:])),
     "stores blk.0.* as I8": _tensors(lambda t: {k: v.astype(np.int8) for k, v in t.items()}),
-    "q_proj.bias": _tensors(
-        lambda t: t | {"base_model.model.model.layers.0.self_attn.q_proj.bias": np.ones(64)}
+    "experts.0.w1": _tensors(lambda t: t | {"model.layers.0.experts.0.w1.weight": np.ones(64)}),
+    "several adapters": _tensors(
+        lambda t: {k.replace(".weight", f".{n}.weight"): v for k, v in t.items() for n in "ab"}
     ),
+    "DoRA vector .* is missing": _config(use_dora=True),
+    "does not call for": _tensors(
+        lambda t: t | {"model.layers.0.mlp.up_proj.lora_magnitude_vector": np.ones(128)}
+    ),
+    "repeats too much": _config(alpha_pattern={"(.*)*(.*)*x": 1}),
+    "cannot be used .*unterminated": _config(rank_pattern={"[q": 1}),
+    "altered by loftq": _config(init_lora_weights="loftq"),
     "lora_alpha is 0": _config(lora_alpha=0),
     "lora_alpha .* must be a number": _config(lora_alpha="16"),
     "use_rslora .* must be true or false": _config(use_rslora="false"),
@@ -58,7 +66,7 @@ FAULTS = {
     "IA3": _config(peft_type="IA3"),
     "SEQ_CLS": _config(task_type="SEQ_CLS"),
     "aLoRA": _config(alora_invocation_tokens=[5, 6]),
-    "use_dora.*new_maths": _config(use_dora=True, new_maths=2),
+    "layer_replication.*new_maths": _config(layer_replication=[[0, 1]], new_maths=2),
 }
 
 
@@ -127,7 +135,7 @@ def test_an_old_ggml_adapter_asks_for_its_peft_folder(core, tmp_path):
 )
 def test_a_gguf_adapter_that_would_be_wrong(core, tiny, tmp_path, metadata, extra, cause):
     adapter = core.adapters.add(tiny_adapter(tmp_path / "lora"), Progress())
-    good = core.adapters.prepare(adapter, tiny, Progress())
+    good = core.preparer.pairs(adapter, tiny, Progress())
     bad = rewrite_gguf(good, tmp_path / "bad.gguf", metadata, lambda found: found | extra)
     with pytest.raises(UserError, match=cause):
         core.adapters.add(bad, Progress(), models=[tiny])
@@ -176,7 +184,7 @@ def test_from_the_hub_only_the_adapters_files_are_fetched(core, tiny, hub, tmp_p
 
 def test_a_gguf_adapter_from_the_hub(core, tiny, hub, tmp_path):
     local = core.adapters.add(tiny_adapter(tmp_path / "lora"), Progress())
-    converted = core.adapters.prepare(local, tiny, Progress()).read_bytes()
+    converted = core.preparer.pairs(local, tiny, Progress()).read_bytes()
     hub.repos["me/voice-GGUF"] = {"voice-f16.gguf": converted}
     fetched = core.adapters.add("me/voice-GGUF", Progress(), models=[tiny])
     assert (

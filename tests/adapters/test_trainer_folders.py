@@ -50,7 +50,7 @@ def test_an_unsloth_folder(core, tiny, tmp_path):
     with_tokenizer(folder, tmp_path, pad_token="<|PAD_TOKEN|>", added_tokens_decoder=PAD)
     (folder / "training_args.bin").write_bytes(b"cos\nsystem\n(S'exit 1'\ntR.")
     assert scores(core, tiny, folder) == scores(core, tiny, tiny_adapter(tmp_path / "plain"))
-    assert core.adapters.fit(core.adapters.named("lora_model"), tiny).note is None
+    assert core.preparer.fit(core.adapters.named("lora_model"), tiny).note is None
 
 
 @pytest.mark.parametrize("quant", ["f16", "q8_0", "q4_0"])
@@ -65,9 +65,11 @@ def test_an_axolotl_folder_with_untrained_embeddings_saved(core, gguf, tmp_path,
         < 0.02
     )
 
+    assert core.engine.loads == 1
+
     save_embeddings(folder, tmp_path, change=0.02)
-    with pytest.raises(UserError, match="differs from this model's"):
-        core.adapters.add(folder, Progress(), models=[model])
+    changed = core.adapters.add(folder, Progress(), models=[model])
+    assert core.preparer.plan(changed, model, Progress()).reasons
 
 
 def test_a_run_that_was_cut_short_gives_its_highest_checkpoint(core, tiny, tmp_path):

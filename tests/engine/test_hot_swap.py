@@ -49,7 +49,7 @@ def test_a_then_b_then_a_each_equal_a_cold_run(core, gguf):
 def test_control_a_stale_cache_would_fail_that(core, tiny, tmp_path):
     """An engine whose slots ignore the voice must miss the tolerance by far."""
     a, b = (core.adapters.add(tiny_adapter(tmp_path / n, seed=ord(n)), Progress()) for n in "ab")
-    paths = [core.adapters.prepare(adapter, tiny, Progress()) for adapter in (a, b)]
+    paths = [core.preparer.pairs(adapter, tiny, Progress()) for adapter in (a, b)]
     script = f"""
 import sys
 from pathlib import Path

@@ -86,7 +86,7 @@ def test_a_bad_gguf_is_named_and_changes_nothing(core, tiny, tmp_path, cause):
 
 def test_an_adapter_is_no_model(core, tiny, tmp_path):
     adapter = core.adapters.add(folder := tiny_adapter(tmp_path / "lora"), Progress())
-    for source in (folder, core.adapters.prepare(adapter, tiny, Progress())):
+    for source in (folder, core.preparer.pairs(adapter, tiny, Progress())):
         with pytest.raises(UserError, match="Add it as an adapter"):
             core.models.add(source, Progress())
 

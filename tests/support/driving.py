@@ -1,6 +1,7 @@
 """Using the window as a person does, with the mouse and the keyboard."""
 
 import asyncio
+import contextlib
 import os
 import time
 from pathlib import Path
@@ -8,7 +9,9 @@ from pathlib import Path
 from PySide6.QtCore import QMimeData, QPoint, QPointF, Qt, QUrl
 from PySide6.QtGui import QDragEnterEvent, QDropEvent
 from PySide6.QtTest import QTest
-from PySide6.QtWidgets import QApplication, QLabel, QPushButton
+from PySide6.QtWidgets import QApplication, QFileDialog, QLabel, QLineEdit, QPushButton
+
+from app.ui import launch
 
 LEFT = Qt.MouseButton.LeftButton
 
@@ -66,6 +69,15 @@ class Driver:
         QTest.keyClicks(widget, text)
         QTest.keyClick(widget, Qt.Key.Key_Return)
 
+    async def pick(self, path):
+        """Answer the file dialog that is opening."""
+        dialog = await until(
+            lambda: [d for d in self.window.findChildren(QFileDialog) if d.isVisible()]
+        )
+        dialog[0].findChild(QLineEdit, "fileNameEdit").setText(str(path))
+        dialog[0].accept()
+        await asyncio.sleep(0.02)
+
     def drop(self, *paths):
         data = QMimeData()
         data.setUrls([QUrl.fromLocalFile(str(path)) for path in paths])
@@ -90,3 +102,9 @@ class Driver:
         if folder := os.environ.get("LORIKEET_SCREENSHOTS"):
             await asyncio.sleep(0.3)
             self.window.grab().save(str(Path(folder) / f"{name}.png"))
+
+
+@contextlib.asynccontextmanager
+async def using(paths):
+    async with launch.opened(paths) as window:
+        yield Driver(window)

@@ -50,4 +50,5 @@ def tiny_adapter(folder, **options):
 def library_state(core):
     """Everything that a refused addition must leave as it was."""
     folders = (core.paths.models, core.paths.adapters, core.paths.engine_adapters)
+    folders += (core.paths.derived_models,)
     return core.models.all(), core.adapters.all(), sorted(p for f in folders for p in f.rglob("*"))

@@ -3,8 +3,8 @@
 from app.chat.records import AdapterChoice, VoiceChoice
 from app.chat.reply import Request
 from app.chat.turns import Turn
-from app.engine.events import Finished, Text
-from app.engine.jobs import Generate, Score, Tokens
+from app.engine.events import Text
+from app.engine.jobs import Generate, Tokens
 from app.progress import Progress
 from app.settings import EngineSettings, Sampling
 
@@ -22,7 +22,8 @@ def choice(model, *adapters):
 
 
 def ready(core, model, *adapters, settings=CPU, template=None):
-    return core.speakers.ready(choice(model, *adapters), settings, Progress(), template)
+    cast = core.speakers.cast(choice(model, *adapters).changed(template=template), Progress())
+    return core.speakers.ready(cast, settings, Progress())
 
 
 def turns_of(turns):
@@ -59,10 +60,7 @@ def generate(core, voice, ids, **options):
 
 
 def score(core, voice, ids, tokens):
-    request = Score(voice=voice, prompt=(Tokens(tuple(ids)),), tokens=tuple(tokens))
-    *_, ending = core.engine.run(request, Progress())
-    assert isinstance(ending, Finished), ending
-    return list(ending.value)
+    return list(core.engine.score(voice, ids, tokens, Progress()))
 
 
 def first_token(core, voice, ids, count=500):

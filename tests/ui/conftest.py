@@ -2,6 +2,7 @@ import inspect
 
 import pytest
 
+from app.settings import EngineSettings, Sampling
 from app.ui import launch
 
 
@@ -18,3 +19,16 @@ def pytest_pyfunc_call(pyfuncitem):
     arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters}
     launch.run(lambda: test(**arguments))
     return True
+
+
+@pytest.fixture
+def home(core, tiny):
+    core.settings.save(sampling=Sampling(temperature=0, max_tokens=12))
+    return core.paths
+
+
+@pytest.fixture
+def endless(core, home):
+    engine = EngineSettings(context=100_000)
+    core.settings.save(sampling=Sampling(temperature=0), engine=engine)
+    return home

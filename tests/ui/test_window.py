@@ -1,37 +1,13 @@
 """The window on the real engine, with a tiny model."""
 
-import contextlib
-
 import psutil
-import pytest
 from huggingface_hub import constants
 from PySide6.QtWidgets import QDialog
 
 from app.models import synthetic
 from app.progress import Progress
-from app.settings import EngineSettings, Sampling
-from app.ui import launch
-from tests.support.driving import Driver, until
+from tests.support.driving import until, using
 from tests.support.models import CASES, LFS_POINTER, tiny_adapter
-
-
-@contextlib.asynccontextmanager
-async def using(paths):
-    async with launch.opened(paths) as window:
-        yield Driver(window)
-
-
-@pytest.fixture
-def home(core, tiny):
-    core.settings.save(sampling=Sampling(temperature=0, max_tokens=12))
-    return core.paths
-
-
-@pytest.fixture
-def endless(core, home):
-    engine = EngineSettings(context=100_000)
-    core.settings.save(sampling=Sampling(temperature=0), engine=engine)
-    return home
 
 
 async def start_writing(user, text="hi"):
@@ -76,8 +52,8 @@ async def test_a_bad_drop_is_explained_in_place(home, tmp_path):
     async with using(home) as user:
         user.drop(tmp_path / "m.gguf")
         await user.sees("Git LFS pointer")
-        user.drop(CASES / "plain-f32")
-        await user.sees("made for HuggingFaceTB/SmolLM2")
+        user.drop(tiny_adapter(tmp_path / "lora", lora_alpha=0))
+        await user.sees("lora_alpha is 0")
         library = user.workspace.library
         assert (len(library.models), library.adapters, user.window.findChildren(QDialog)) == (
             1,

@@ -58,7 +58,7 @@ class ChatState(QObject):
         self.list_changed.emit()
         self.voice_changed.emit()
         # Merely reading an old conversation must not push a large model out of memory.
-        if self._engine.model_id in (None, self.voice.model_id):
+        if self._engine.is_at_hand(self.voice):
             self._engine.warm(self.voice)
 
     def _reload(self) -> None:
@@ -164,7 +164,7 @@ class ChatState(QObject):
             self._grew(writing, writing.message)
 
     def _end(self, writing: Writing, **details: object) -> None:
-        ended = (writing.message.details or ReplyDetails()).model_copy(update=details)
+        ended = (writing.message.details or ReplyDetails()).changed(**details)
         writing.message = replace(writing.message, details=ended)
         self._store.save_reply(writing.message)
 

@@ -2,21 +2,28 @@
 
 import asyncio
 import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
 
 from PySide6.QtCore import QObject, Signal
 
+from app.adapters.preparer import BUILDING
 from app.chat.core import Core
 from app.chat.records import VoiceChoice
 from app.engine.events import Loaded
+from app.errors import UserError
 from app.progress import Progress, Step
 from app.ui.state.notices import Notice, Notices, Remedy
 from app.ui.state.tasks import Tasks
 
+T = TypeVar("T")
 _CRASH_LOOP_SECONDS = 10
 
 
 class EngineState(QObject):
     changed = Signal()
+    settled = Signal()
     settings_wanted = Signal()
 
     def __init__(self, core: Core, tasks: Tasks, notices: Notices) -> None:
@@ -41,7 +48,9 @@ class EngineState(QObject):
         """Get a voice ready in the background, with the settings as they are by then."""
         if voice.model_id is None:
             return
-        if voice.model_id != self.model_id:
+        # A derived copy that is being built for other adapters is no longer wanted.
+        building = self.step is not None and self.step.label.startswith(BUILDING)
+        if voice.model_id != self.model_id or (building and voice.adapters != self._last.adapters):
             self.stop_warming()
         if self._wanted is None:
             self._tasks.spawn(self._warm())
@@ -54,6 +63,31 @@ class EngineState(QObject):
         if self._warming:
             self._warming.cancel()
 
+    def is_at_hand(self, voice: VoiceChoice) -> bool:
+        """Say whether a voice can be made ready without building or displacing a model."""
+        model = self._core.models.get(voice.model_id)
+        if model is None or self.model_id not in (None, model.id):
+            return self.model_id is None
+        adapters = filter(
+            None, (self._core.adapters.get(c.id) for c in voice.adapters if c.strength)
+        )
+        try:
+            path = self._core.preparer.base_path(list(adapters), model)
+        except (UserError, OSError):
+            return True  # Getting it ready will say what is wrong.
+        loaded = self._core.engine.model
+        return path == loaded.path if loaded else path == model.path or bool(path and path.exists())
+
+    async def run(self, voice: VoiceChoice, work: Callable[[], T], progress: Progress) -> T:
+        """Do blocking work that needs the engine, when its turn comes."""
+        async with self.turn:
+            progress.check()
+            self.using(voice)
+            try:
+                return await self._tasks.in_thread(work, progress)
+            finally:
+                self.settle()
+
     def using(self, voice: VoiceChoice) -> None:
         self._last, self.model_id = voice, voice.model_id
 
@@ -64,8 +98,10 @@ class EngineState(QObject):
             progress = self._warming = self._tasks.progress(lambda s: self._show(progress, s))
             try:
                 settings = self._core.settings.load().engine.with_environment()
+                speakers = self._core.speakers
                 speaker = await self._tasks.in_thread(
-                    lambda: self._core.speakers.ready(voice, settings, progress), progress
+                    lambda: speakers.ready(speakers.cast(voice, progress), settings, progress),
+                    progress,
                 )
                 self._notices.put(
                     "voice", Notice(" ".join(speaker.notes)) if speaker.notes else None
@@ -87,10 +123,12 @@ class EngineState(QObject):
         self._notices.put("engine", Notice(" ".join(notes)) if notes else None)
         self.step = None
         self.changed.emit()
+        self.settled.emit()
 
-    async def release(self, model_id: str) -> None:
+    async def release(self, files: Sequence[Path] = (), model_id: str | None = None) -> None:
         """Let go of a model's file, which Windows will not delete while it is open."""
-        if model_id == self.model_id:
+        loaded = self._core.engine.model
+        if (model_id and model_id == self.model_id) or (loaded and loaded.path in files):
             self.stop_warming()
             async with self.turn:
                 self._core.engine.unload()

@@ -1,19 +1,22 @@
-"""The library as the window sees it, and the additions under way."""
+"""The library as the window sees it, and the long work under way on it."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from PySide6.QtCore import QObject, Signal
 
+from app.adapters.entry import Adapter
 from app.adapters.fit import Fit
-from app.adapters.library import Adapter
-from app.adapters.locate import looks_like_adapter
+from app.adapters.lora import UnknownFields
+from app.adapters.places import looks_like_adapter
+from app.adapters.preparer import Plan
 from app.chat.core import Core
 from app.chat.records import AdapterChoice, VoiceChoice
 from app.errors import Cancelled, UserError
+from app.files import remove_files
 from app.models.library import Model
 from app.models.sources import parse_source
 from app.progress import Progress, Step
@@ -32,15 +35,17 @@ _TOUR_HINT = (
 
 
 @dataclass(eq=False)
-class Addition:
-    step: Step
+class Chore:
+    step: Step | None = None  # None until it has been going long enough to be worth showing
     progress: Progress = field(default_factory=Progress)
 
 
 class LibraryState(QObject):
     changed = Signal()
-    additions_changed = Signal()
-    added = Signal()
+    chores_changed = Signal()
+    added = Signal(object)
+    tour_started = Signal()
+    page_wanted = Signal(str)  # an adapter's id
 
     def __init__(
         self, core: Core, tasks: Tasks, notices: Notices, engine: EngineState, chat: ChatState
@@ -52,11 +57,13 @@ class LibraryState(QObject):
         self._engine = engine
         self._chat = chat
         # One at a time, so that an adapter dropped with its model finds the model there.
-        self._turn = asyncio.Lock()
+        self._adding = asyncio.Lock()
+        self._watching = False
         self.models: list[Model] = []
         self.adapters: list[Adapter] = []
-        self.additions: list[Addition] = []
+        self.chores: list[Chore] = []
         chat.voice_changed.connect(lambda: notices.put("tour", None))
+        engine.settled.connect(self.refresh)  # Getting a voice ready follows its adapters' files.
         self.refresh()
 
     def refresh(self) -> None:
@@ -66,96 +73,122 @@ class LibraryState(QObject):
             self.models, self.adapters = entries
             self.changed.emit()
 
+    def follow_sources(self) -> None:
+        """Take up any adapter whose files have changed on disk."""
+        if not self._watching:
+            self._watching = True
+            self._tasks.spawn(self._follow_sources())
+
+    async def _follow_sources(self) -> None:
+        adapters, progress = self.adapters, Progress()
+        try:
+            results = await self._tasks.in_thread(
+                lambda: [self._core.adapters.refreshed(a, progress) for a in adapters], progress
+            )
+        finally:
+            self._watching = False
+        if notes := [note for _, note in results if note]:
+            self._notices.put("refresh", Notice(" ".join(notes)))
+        self.refresh()
+
     def model(self, model_id: str | None) -> Model | None:
         return next((model for model in self.models if model.id == model_id), None)
 
-    def adapter(self, adapter_id: str) -> Adapter | None:
+    def adapter(self, adapter_id: str | None) -> Adapter | None:
         return next((adapter for adapter in self.adapters if adapter.id == adapter_id), None)
 
     def fit(self, adapter: Adapter, model: Model | None) -> Fit:
         if model is None:
             return Fit(problem="Choose a model first.")
         try:
-            return self._core.adapters.fit(adapter, model)
+            return self._core.preparer.fit(adapter, model)
         except (UserError, OSError):
             return Fit(problem="The model's file cannot be read.")
 
-    def choose_model(self, model: Model) -> None:
-        """Switch the conversation's model, keeping the adapters that also fit the new one."""
-        fitting = {a.id for a in self.adapters if not self.fit(a, model).problem}
-        kept = tuple(choice for choice in self._chat.voice.adapters if choice.id in fitting)
-        self._chat.set_voice(VoiceChoice(model_id=model.id, adapters=kept))
+    def plan(self, adapter: Adapter, model: Model | None) -> Plan | None:
+        return self._core.preparer.known_plan(adapter, model) if model else None
 
-    def choose_adapter(self, adapter: Adapter | None, model_id: str | None = None) -> None:
-        stack = (AdapterChoice(id=adapter.id),) if adapter else ()
-        model_id = model_id or self._chat.voice.model_id
-        self._chat.set_voice(VoiceChoice(model_id=model_id, adapters=stack))
-
-    def add(self, source: str, kind: Kind | None = None, name: str | None = None) -> None:
-        """Add a model or an adapter and switch to it. Without a `kind`, the files decide."""
-        self._tasks.spawn(self._add(source, kind, name))
+    def add(
+        self,
+        source: str,
+        kind: Kind | None = None,
+        name: str | None = None,
+        accepted: Collection[str] = (),
+    ) -> None:
+        """Add a model or an adapter. Without a `kind`, the files decide."""
+        self._tasks.spawn(self._add(source, kind, name, accepted))
 
     def take_tour(self) -> None:
         self._tasks.spawn(self._tour())
 
-    async def _add(self, source: str, kind: Kind | None, name: str | None) -> None:
+    async def _add(
+        self, source: str, kind: Kind | None, name: str | None, accepted: Collection[str]
+    ) -> None:
         def work(progress: Progress) -> Model | Adapter:
             if (kind or kind_of(source)) == "model":
                 return self._core.models.add(source, progress, name)
             models = [model for model in self._core.models.all() if model.path.exists()]
             models.sort(key=lambda model: model.id != self._chat.voice.model_id)
-            return self._core.adapters.add(source, progress, name, models)
+            return self._core.adapters.add(
+                source, progress, name, models, must_fit=False, accepted=accepted
+            )
 
-        entry = await self._run(work, lambda: self.add(source, kind, name))
-        if isinstance(entry, Model):
-            self.choose_model(entry)
-        elif entry and entry.model_id:
-            self.choose_adapter(entry, entry.model_id)
-        elif entry:
-            base = f", {entry.facts.base}," if entry.facts.base else ""
-            text = f"{entry.name} is in the library. Add its base model{base} to talk to it."
-            self._notices.put("add", Notice(text))
+        def remedy(error: BaseException) -> Remedy:
+            if isinstance(error, UnknownFields):
+                fields = (*accepted, *error.fields)
+                return Remedy("Accept and add", lambda: self.add(source, kind, name, fields))
+            return Remedy("Try again", lambda: self.add(source, kind, name, accepted))
+
+        if entry := await self.work(work, "add", remedy, self._adding):
+            self.added.emit(entry)
 
     async def _tour(self) -> None:
-        if added := await self._run(self._core.add_tour, self.take_tour):
+        again = Remedy("Try again", self.take_tour)
+        if added := await self.work(self._core.add_tour, "add", lambda _: again, self._adding):
             model, (first, *_) = added
+            self.tour_started.emit()
             self._chat.open(None)
-            self.choose_adapter(first, model.id)
+            voice = VoiceChoice(model_id=model.id, adapters=(AdapterChoice(id=first.id),))
+            self._chat.set_voice(voice)
             self._chat.send(TOUR_QUESTION, temperature=0)
             self._notices.put("tour", Notice(_TOUR_HINT))
 
-    async def _run(self, work: Callable[[Progress], T], again: Callable[[], None]) -> T | None:
-        addition = Addition(Step("Waiting to start"))
+    async def work(
+        self,
+        work: Callable[[Progress], T],
+        topic: str,
+        remedy: Callable[[BaseException], Remedy | None] = lambda error: None,
+        queue: asyncio.Lock | None = None,
+    ) -> T | None:
+        """Run work with a progress bar and Cancel. If it fails, say why and return None."""
+        chore = Chore(Step("Waiting to start") if queue else None)
 
         def show(step: Step) -> None:
-            addition.step = step
-            self.additions_changed.emit()
+            chore.step = step
+            self.chores_changed.emit()
 
-        progress = addition.progress = self._tasks.progress(show)
-        self._notices.put("add", None)
-        self.additions.append(addition)
-        self.additions_changed.emit()
+        progress = chore.progress = self._tasks.progress(show)
+        self._notices.put(topic, None)
+        self.chores.append(chore)
+        self.chores_changed.emit()
         try:
-            async with self._turn:
+            async with queue or asyncio.Lock():
                 progress.check()
-                result = await self._tasks.in_thread(lambda: work(progress), progress)
+                return await self._tasks.in_thread(lambda: work(progress), progress)
         except Exception as error:
-            fault = Cancelled() if progress.cancelled else error
-            self._notices.report(fault, "add", Remedy("Try again", again))
+            self._notices.report(Cancelled() if progress.cancelled else error, topic, remedy(error))
             return None
         finally:
-            self._forget(addition)
-        self.refresh()
-        self.added.emit()
-        return result
+            self._forget(chore)
+            self.refresh()
 
-    def cancel(self, addition: Addition) -> None:
-        addition.progress.cancel()
-        self._forget(addition)
+    def cancel(self, chore: Chore) -> None:
+        chore.progress.cancel()
+        self._forget(chore)
 
-    def _forget(self, addition: Addition) -> None:
-        self.additions = [other for other in self.additions if other is not addition]
-        self.additions_changed.emit()
+    def _forget(self, chore: Chore) -> None:
+        self.chores = [other for other in self.chores if other is not chore]
+        self.chores_changed.emit()
 
     def set_template(self, model: Model, template: str | None) -> None:
         if template:
@@ -165,14 +198,49 @@ class LibraryState(QObject):
         if model.id == self._engine.model_id:
             self._engine.reload()
 
+    def set_manner(self, adapter: Adapter, **fields: Any) -> None:
+        adapter = self.adapter(adapter.id) or adapter
+        if fields.get("template"):
+            self._core.speakers.templates.check(fields["template"])
+        self._core.adapters.set_manner(adapter, adapter.manner.model_copy(update=fields))
+        self.refresh()
+
+    def use_checkpoint(self, adapter: Adapter, checkpoint: str | None) -> None:
+        async def switch() -> None:
+            use = self._core.adapters.use_checkpoint
+            if await self.work(lambda progress: use(adapter, checkpoint, progress), "add"):
+                text = f"{adapter.name} now uses {checkpoint or 'its latest checkpoint'}."
+                self._notices.put("add", Notice(text))
+
+        self._tasks.spawn(switch())
+
+    def add_checkpoint(self, source: str, checkpoint: str) -> None:
+        async def add() -> None:
+            def work(progress: Progress) -> Adapter:
+                return self._core.adapters.add(source, progress, checkpoint=checkpoint)
+
+            if entry := await self.work(work, "add", queue=self._adding):
+                self.added.emit(entry)
+
+        self._tasks.spawn(add())
+
+    def delete_copies(self, paths: list[Path]) -> None:
+        async def delete() -> None:
+            await self._engine.release(paths)
+            remove_files(paths)
+            self.changed.emit()
+
+        self._tasks.spawn(delete())
+
     def remove(self, entry: Model | Adapter) -> None:
         self._tasks.spawn(self._remove(entry))
 
     async def _remove(self, entry: Model | Adapter) -> None:
         if isinstance(entry, Model):
-            await self._engine.release(entry.id)
+            await self._engine.release(model_id=entry.id)
             self._core.models.remove(entry)
         else:
+            await self._engine.release(self._core.preparer.derived_copies(entry))
             self._core.adapters.remove(entry)
         self.refresh()
 

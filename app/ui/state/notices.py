@@ -20,6 +20,7 @@ class Notice:
     text: str
     is_error: bool = False
     remedy: Remedy | None = None
+    choices: tuple[Remedy, ...] = ()  # the answers, if it asks a question
 
 
 def sentence_for(error: BaseException) -> str:
@@ -40,7 +41,7 @@ class Notices(QObject):
         self._dismissed: set[str] = set()
 
     def put(self, topic: str, notice: Notice | None) -> None:
-        if notice and not notice.is_error and notice.text in self._dismissed:
+        if notice and not (notice.is_error or notice.remedy) and notice.text in self._dismissed:
             notice = None
         if self.shown.get(topic) != notice:
             self.shown.pop(topic, None)

@@ -4,10 +4,14 @@ from PySide6.QtCore import QObject, Signal
 
 from app.chat.core import Core
 from app.ui.state.chat import ChatState
+from app.ui.state.compare import CompareState
 from app.ui.state.engine import EngineState
+from app.ui.state.evaluation import EvaluationState
 from app.ui.state.library import LibraryState
 from app.ui.state.notices import Notice, Notices
+from app.ui.state.shading import ShadingState
 from app.ui.state.tasks import Tasks
+from app.ui.state.voice import VoiceState
 
 
 class Workspace(QObject):
@@ -22,6 +26,10 @@ class Workspace(QObject):
         self.engine = EngineState(core, self.tasks, self.notices)
         self.chat = ChatState(core, self.tasks, self.engine)
         self.library = LibraryState(core, self.tasks, self.notices, self.engine, self.chat)
+        self.voice = VoiceState(core, self.tasks, self.notices, self.chat, self.library)
+        self.shading = ShadingState(core, self.tasks, self.notices, self.engine)
+        self.compare = CompareState(core, self.tasks, self.engine, self.chat)
+        self.evaluation = EvaluationState(core, self.tasks, self.notices, self.engine, self.library)
         if core.settings.problem:
             self.notices.put("settings", Notice(core.settings.problem, is_error=True))
 
@@ -30,7 +38,7 @@ class Workspace(QObject):
         if latest := next(iter(self.chat.conversations()), None):
             self.chat.open(latest.id)
         elif self.library.models:
-            self.library.choose_model(self.library.models[0])
+            self.voice.choose_model(self.library.models[0])
 
     def save_settings(self, **sections: object) -> None:
         before, self.settings = self.settings, self.core.settings.save(**sections)

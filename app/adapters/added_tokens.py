@@ -1,0 +1,109 @@
+"""What an adapter's tokenizer has that its base's vocabulary does not."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from gguf import GGUFValue, GGUFValueType, TokenType
+
+from app.adapters.facts import Dialect
+from app.adapters.lora import Lora, refusal
+from app.formats.gguf_file import Gguf
+from app.formats.tensor_names import EMBEDDING, HEAD, TABLES
+from app.formats.tokenizer_files import REASONING_TAGS, AddedToken
+from app.wording import some_of
+
+_TOKENS, _KINDS, _SCORES = (f"tokenizer.ggml.{key}" for key in ("tokens", "token_type", "scores"))
+_MOST_PADDING = 512  # Trainers round a table's size up, to a multiple of 256 at most.
+_ORDINARY = (TokenType.NORMAL, TokenType.BYTE)
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    size: int  # the rows that the embedding and the head need
+    new: tuple[AddedToken, ...]  # tokens beyond the base's, or that took over a spare row
+    must_be_written: bool  # A prompt can use a spare row as it is, but a reply would not show it.
+
+
+def compare_vocabulary(lora: Lora, dialect: Dialect, base: Gguf) -> Vocabulary:
+    """Refuse an adapter whose tokens cannot all be given their ids and their rows."""
+    size, heights = base.tensors[f"{EMBEDDING}.weight"].shape[0], _heights(lora)
+    retrained = {i for rows in lora.token_rows.values() for i in rows.ids}
+    extent = max([*heights, *(i + 1 for i in retrained)], default=0)
+    if not dialect.added and all(height == size for height in heights) and extent <= size:
+        return Vocabulary(size, (), False)
+
+    texts, kinds = base.array(_TOKENS), base.array(_KINDS)
+    new = new_tokens(dialect, base)
+    if foreign := [t.text for t in new if t.id < len(kinds) and kinds[t.id] in _ORDINARY]:
+        raise refusal([f"it has another tokenizer than this model, which lacks {some_of(foreign)}"])
+    if any(kind in _ORDINARY for kind in kinds[min(heights, default=size) :]):
+        raise refusal([f"it has {min(heights):,} tokens, and this model has {size:,}"])
+    needed = [
+        token
+        for token in new
+        if token.id >= size
+        and (
+            token.text in (dialect.template or "")
+            or token.text in (dialect.named.get("eos"), dialect.named.get("bos"))
+            or (token.id < extent and token.text != dialect.named.get("pad"))
+        )
+    ]
+    if missing := [token.text for token in needed if token.id >= extent]:
+        raise refusal([f"it adds tokens ({some_of(missing)}), and brings no embedding for them"])
+    _check_named(lora, dialect, base, extent - size, extent - max((t.id for t in new), default=0))
+    new = [token for token in new if token.id < (extent if needed else size)]
+    if twice := {token.text for token in new} & set(texts) - {_at(texts, t.id) for t in new}:
+        raise refusal([f"its tokenizer gives {some_of(sorted(twice))} another id than this model"])
+    shown = any(not token.special or token.text in REASONING_TAGS for token in new)
+    return Vocabulary(extent if needed else size, tuple(new), bool(needed or (extent and shown)))
+
+
+def new_tokens(dialect: Dialect, base: Gguf) -> list[AddedToken]:
+    texts = base.array(_TOKENS) if dialect.added else []
+    # llama.cpp's converter turns SentencePiece's mark for a space into a space, in added tokens.
+    return [
+        token
+        for token in dialect.added
+        if _at(texts, token.id).replace("▁", " ") != token.text.replace("▁", " ")
+    ]
+
+
+def _at(texts: list[str], index: int) -> str:
+    return texts[index] if index < len(texts) else ""
+
+
+def _heights(lora: Lora) -> list[int]:
+    """Return the size of the vocabulary according to each tensor that spans it."""
+    tables = [lora.saved[name].shape[0] for t in TABLES if (name := f"{t}.weight") in lora.saved]
+    sides = ((EMBEDDING, 1), (HEAD, 0))
+    return tables + [lora.pairs[name].shape[side] for name, side in sides if name in lora.pairs]
+
+
+def _check_named(lora: Lora, dialect: Dialect, base: Gguf, extra: int, unnamed: int) -> None:
+    """Rows beyond the base's that no token names are padding, unless there is reason to doubt."""
+    if min(extra, unnamed) > _MOST_PADDING:
+        raise refusal([f"it has {extra:,} more tokens than this model, from another tokenizer"])
+    trained = lora.trains_tables or lora.token_rows or lora.pairs.keys() & set(TABLES)
+    # A Gemma 3 GGUF leaves out padding rows that the checkpoint has.
+    if extra > 0 and trained and not dialect.added and base.architecture != "gemma3":
+        raise refusal(
+            [f"it has {extra:,} more tokens than this model, and nothing says what they are"],
+            "Copy the tokenizer files that it was trained with into its folder.",
+        )
+
+
+def write_tokens(metadata: dict[str, Any], tokens: tuple[AddedToken, ...], size: int) -> None:
+    """Put tokens into the typed metadata of a GGUF, whose tables will have `size` rows."""
+    texts = metadata[_TOKENS].value
+    kinds = metadata.setdefault(
+        _KINDS, GGUFValue([TokenType.NORMAL] * len(texts), GGUFValueType.ARRAY, GGUFValueType.INT32)
+    ).value
+    if scores := metadata.get(_SCORES):
+        scores.value.extend([0.0] * (size - len(texts)))
+    kinds += [TokenType.UNUSED] * (size - len(texts))
+    texts += [f"[PAD{i}]".encode() for i in range(len(texts), size)]
+    for token in tokens:
+        texts[token.id] = token.text.encode(errors="replace")
+        kinds[token.id] = TokenType.CONTROL if token.special else TokenType.USER_DEFINED
+    for key in [key for key in metadata if key.endswith(".vocab_size")]:
+        metadata[key] = size

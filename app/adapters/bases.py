@@ -1,0 +1,75 @@
+"""What the name of an adapter's base tells us. It is only ever a hint."""
+
+import re
+from pathlib import Path
+
+from app.models import quants
+from app.models.catalogue import read_catalogue
+from app.models.library import Model
+
+_REPACKAGING = re.compile(
+    r"\b(unsloth|bnb|[2-8]bit|int[48]|gptq|gguf|hf|mlx|meta)\b|-\d{5}-of-\d{5}"
+)
+_PACKED = re.compile(r"(?i)(-(unsloth|bnb|[2-8]bit|int[48]|gptq|mlx|bf16|fp16))+$")
+_IN_A_CACHE = re.compile(r"models--([\w.-]+?)--([\w.-]+)")
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_TUNED = re.compile(
+    r"instruct|chat|hermes|zephyr|dolphin|vicuna|tulu|\b(it|sft|dpo|r1|qwq|thinking|reasoning)\b"
+)
+_TUNED_UNLESS_BASE = re.compile(r"qwen3|smollm3|phi-?4")
+_RESIDUAL = re.compile(r"pissa|olora|corda|loftq|residual")
+
+
+def short_name(name: str) -> str:
+    """Return the model's own name, out of a repository or a path."""
+    name = re.sub(r"[/\\]snapshots[/\\]\w+", "", name).rstrip("/\\")
+    return re.split(r"[/\\]|--", name)[-1]
+
+
+def _essence(name: str) -> str:
+    """Reduce a name to what stays the same when a model is repackaged."""
+    return re.sub(r"[\W_]", "", _REPACKAGING.sub("", quants.without_quant(short_name(name))))
+
+
+def is_same_model(base: str, model: Model) -> bool:
+    aliases = (
+        model.facts.own_name,
+        model.name,
+        model.path.stem,
+        model.source.removesuffix(".gguf"),
+    )
+    return _essence(base) in map(_essence, aliases)
+
+
+def is_instruct(base: str) -> bool:
+    name = short_name(base).lower().replace("_", "-")
+    return bool(_TUNED.search(name) or (_TUNED_UNLESS_BASE.search(name) and "base" not in name))
+
+
+def is_residual(base: str) -> bool:
+    """PiSSA and its kin may save the base less their start as a model, and train on that."""
+    return bool(_RESIDUAL.search(short_name(base).lower()))
+
+
+def where_to_get(base: str) -> str | None:
+    """Return a source for `ModelLibrary.add`, if the name leads to one."""
+    catalogue = read_catalogue()
+    for model in (catalogue.tour, *catalogue.recommended):
+        if base and _essence(model.source.partition(":")[0]) == _essence(base):
+            return model.source
+    # Merely looking at a network share would contact its server.
+    if not re.match(r"[/\\]{2}", base) and Path(base).is_absolute() and _holds_checkpoint(base):
+        return base
+    if cached := _IN_A_CACHE.search(base):
+        base = f"{cached[1]}/{cached[2]}"
+    if not _HUB_ID.fullmatch(base):
+        return None
+    owner, name = _PACKED.sub("", base).split("/")
+    return f"{'Qwen' if name.startswith('Qwen') and owner == 'mlx-community' else owner}/{name}"
+
+
+def _holds_checkpoint(folder: str) -> bool:
+    try:
+        return (Path(folder) / "config.json").is_file()
+    except (OSError, ValueError):
+        return False

@@ -1,0 +1,76 @@
+"""An adapter in the library, and how the user wants it spoken to."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from app.adapters import bases
+from app.adapters.facts import AdapterFacts
+
+Format = Literal["own", "base", "chatml", "alpaca", "raw", "custom"]
+FORMATS: dict[Format, str] = {
+    "own": "Its own template",
+    "base": "The model's template",
+    "chatml": "ChatML",
+    "alpaca": "Alpaca",
+    "raw": "Raw completion",
+    "custom": "Custom",
+}
+
+
+class Manner(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    format: Format | None = None  # until the user chooses, its own template or else the model's
+    template: str = ""  # for the custom format
+    system: str = ""
+    stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+
+
+class Origin(BaseModel):
+    """How the current version was taken from its source."""
+
+    model_config = ConfigDict(frozen=True)
+
+    stamp: str = ""
+    pinned: str | None = None  # the checkpoint that the user chose, if not the latest
+    checkpoint: str = ""
+    checkpoints: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Adapter:
+    id: str
+    name: str
+    source: str
+    model_id: str | None
+    digest: str
+    path: Path  # the folder with our copy of its files
+    facts: AdapterFacts
+    manner: Manner = Manner()  # noqa: RUF009 - frozen
+    origin: Origin = Origin()  # noqa: RUF009 - frozen
+
+    @property
+    def format(self) -> Format:
+        return self.manner.format or ("own" if self.facts.dialect.template else "base")
+
+    @property
+    def needs_format(self) -> bool:
+        """A Base model has no format, and any template saved with it may never have been used."""
+        base = self.facts.base
+        return self.manner.format is None and bool(base) and not bases.is_instruct(base)
+
+    @property
+    def formats(self) -> list[Format]:
+        """Return the formats that can be chosen without giving a template."""
+        usable = {"own": self.facts.dialect.template, "custom": self.manner.template}
+        return [name for name in FORMATS if usable.get(name, True)]
+
+    @property
+    def format_question(self) -> str:
+        return (
+            f"{self.name} was trained on {bases.short_name(self.facts.base)}, which does not look "
+            "like an Instruct model. Which prompt format did its training data use?"
+        )

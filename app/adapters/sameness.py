@@ -1,0 +1,79 @@
+"""Whether a trainer's saved copy of a weight is the base's own, to within how each was rounded.
+
+Trainers save whole weights that they never trained, such as both tables after a resize.
+"""
+
+import math
+
+import ml_dtypes
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+
+from app.formats.gguf_file import GgufTensor
+from app.formats.tensors import Floats, StoredTensor, row_ranges
+from app.progress import Progress
+
+# Rounding to a grid leaves an error of 0.29 steps. Block scales are rounded too, hence the margin.
+_ROUNDING_STEPS = 0.5
+_BF16, _F16 = 2.0**-8, 2.0**-11  # half a step of each, relative to the value
+_TINY = 2e-7  # f16 flushes less than this, and Gemma's added 1 costs as much
+
+
+def changed_rows(
+    saved: StoredTensor, base: GgufTensor, most: int, progress: Progress
+) -> list[int] | None:
+    """Return the rows that both have and that differ, or None if there are more than `most`."""
+    shape, changed = (min(saved.shape[0], base.shape[0]), *base.shape[1:]), []
+    for start, stop in row_ranges(shape):
+        progress.check()
+        progress.report("Comparing the adapter with its base", start, shape[0])
+        same = are_same(saved.rows(start, stop), base.rows(start, stop), base.kind)
+        changed += (start + np.flatnonzero(~same)).tolist()
+        if len(changed) > most:
+            return None
+    return changed
+
+
+def are_same(saved: Floats, original: Floats, kind: int) -> np.ndarray:
+    """Compare each row of `saved` with that of a tensor stored as `kind`."""
+    error = np.abs(saved - original).reshape(len(saved), -1)
+    if GGML_QUANT_SIZES[GGMLQuantizationType(kind)][0] > 1:
+        return np.asarray(_rms(error) <= rounding(original, kind) + _TINY)
+    # Two copies that went through the same type are equal, so any difference is training.
+    grids = {_grid(saved), _grid(original)}
+    slack = sum(grids) if len(grids) > 1 else 0
+    return np.asarray((error <= slack * np.abs(original).reshape(error.shape) + _TINY).all(axis=1))
+
+
+def _grid(values: Floats) -> float:
+    sample = values.reshape(-1)[:: max(values.size // 4096, 1)]
+    with np.errstate(over="ignore"):
+        for precision, dtype in ((_BF16, ml_dtypes.bfloat16), (_F16, np.float16)):
+            if (np.abs(sample.astype(dtype).astype(np.float32) - sample) <= _TINY).all():
+                return precision
+    return 0.0
+
+
+def _rms(rows: Floats) -> Floats:
+    return np.asarray(np.sqrt(np.square(rows).mean(axis=1)))
+
+
+def rounding(rows: Floats, kind: int) -> Floats:
+    """Return the RMS error that storing each row in this type may have caused."""
+    block, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType(kind)]
+    if block == 1:
+        return _BF16 * _rms(rows)
+    bits = math.floor(8 * block_bytes / block) - (GGMLQuantizationType(kind).name.endswith("_1"))
+    steps = np.abs(rows).reshape(len(rows), -1, block).max(axis=2) / 2 ** (bits - 1)
+    return np.asarray(_ROUNDING_STEPS * _rms(steps) + _BF16 * _rms(rows))
+
+
+def are_copies(left: GgufTensor, right: GgufTensor) -> bool:
+    """Say whether two tensors of a GGUF are one weight stored twice, perhaps in two types."""
+    if left.shape != right.shape:
+        return False
+    for start in range(0, left.shape[0], max(left.shape[0] // 8, 1)):
+        one, other = left.rows(start, start + 16), right.rows(start, start + 16)
+        if (_rms(one - other) > rounding(one, left.kind) + rounding(other, right.kind)).any():
+            return False
+    return True

@@ -1,0 +1,61 @@
+"""A voice's entries, looked up in the library, and what they say about how to speak to it."""
+
+from dataclasses import dataclass
+
+from app.adapters.entry import Adapter
+from app.adapters.facts import Dialect
+from app.chat.records import AdapterUsed, VoiceUsed
+from app.models.library import Model
+
+
+@dataclass(frozen=True)
+class Cast:
+    model: Model
+    stack: tuple[tuple[Adapter, float], ...]
+    own_system: str | None = None  # the conversation's, which beats any adapter's
+    own_template: str | None = None
+    notes: tuple[str, ...] = ()
+
+    @property
+    def active(self) -> list[Adapter]:
+        return [adapter for adapter, strength in self.stack if strength]
+
+    @property
+    def leader(self) -> Adapter | None:
+        """In a stack, the first adapter that wants a format other than the model's decides."""
+        particular = (adapter for adapter in self.active if adapter.format != "base")
+        return next(particular, next(iter(self.active), None))
+
+    @property
+    def dialect(self) -> Dialect:
+        return self.leader.facts.dialect if self.leader else Dialect()
+
+    @property
+    def adapter_template(self) -> str | None:
+        """Return the leader's template, or the name of a built-in one."""
+        if (leader := self.leader) is None or leader.format == "base":
+            return None
+        sources = {"own": leader.facts.dialect.template, "custom": leader.manner.template}
+        return sources.get(leader.format, leader.format)
+
+    @property
+    def system(self) -> str:
+        saved = (adapter.manner.system for adapter in self.active)
+        return next(filter(None, saved), "") if self.own_system is None else self.own_system
+
+    @property
+    def stops(self) -> tuple[str, ...]:
+        return tuple(stop for adapter in self.active for stop in adapter.manner.stop)
+
+    def record(self) -> VoiceUsed:
+        return VoiceUsed(
+            model_id=self.model.id,
+            model_name=self.model.name,
+            fingerprint=self.model.facts.fingerprint,
+            adapters=tuple(
+                AdapterUsed(id=a.id, strength=strength, name=a.name, digest=a.digest)
+                for a, strength in self.stack
+            ),
+            system=self.system,
+            template=self.own_template,
+        )

@@ -1,0 +1,106 @@
+"""Reading a file of prompts: text, CSV, or JSON in the shapes of `datasets`."""
+
+import csv
+import io
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from app.chat.datasets import PROMPT_KEYS, Record, json_values, read_record
+from app.errors import UserError
+from app.files import check_not_placeholder, read_any_text
+
+_SEPARATORS = ",;\t|"
+csv.field_size_limit(1 << 24)
+
+
+@dataclass(frozen=True)
+class Case:
+    record: Record  # up to the last user's turn
+    expected: str | None
+
+    @property
+    def prompt(self) -> str:
+        return self.record.dialogue()[-1].content
+
+
+def read_prompt_set(path: Path) -> list[Case]:
+    if not path.is_file():
+        raise UserError(f"There is no file at {path}. Give a text, CSV or JSONL file of prompts.")
+    check_not_placeholder(path)
+    text, suffix = read_any_text(path), path.suffix.lower()
+    if suffix in (".csv", ".tsv"):
+        values = _csv_rows(text, path.name)
+    elif suffix in (".json", ".jsonl", ".ndjson") or text.lstrip().startswith(('{"', '[{"')):
+        values = json_values(text, path.name)
+    else:
+        values = ((path.name, line.strip()) for line in text.split("\n") if line.strip())
+    if not (cases := [_case(read_record(value, where), where) for where, value in values]):
+        raise UserError(f"{path.name} holds no prompts. Put one on each line.")
+    return cases
+
+
+def _case(record: Record, where: str) -> Case:
+    turns, expected = record.turns, None
+    if turns and turns[-1].role == "assistant":
+        turns, expected = turns[:-1], turns[-1].content
+    if not turns or turns[-1].role != "user" or not (turns[-1].content + record.input).strip():
+        raise UserError(f"{where} has no prompt to answer. Give it one, or delete it.")
+    return Case(replace(record, turns=turns), expected if expected and expected.strip() else None)
+
+
+def _csv_rows(text: str, name: str) -> Iterator[tuple[str, object]]:
+    text = text.lstrip("\n")
+    first, _, rest = text.partition("\n")
+    if first.lower().startswith("sep=") and len(first) == 5:  # Excel's way of naming its separator
+        text, separators = rest, first[-1]
+    else:
+        separators = _SEPARATORS
+    tables = [table for separator in separators if (table := _table(text, separator))]
+    if not tables:
+        if text.strip(_SEPARATORS + "\n \"'"):
+            raise UserError(f"{name} has a quotation mark that is never closed. Save it again.")
+        return
+    table = max(tables, key=lambda rows: (_has_header(rows), _regular_width(rows)))
+    header = [cell.strip().lower() for cell in table[0][1]]
+    if _has_header(table):
+        table = table[1:]
+    elif _regular_width(table) in (1, 2):
+        header = ["prompt", "expected"]
+    else:
+        raise UserError(
+            f"{name} has no column named prompt. Name its columns in the first row: "
+            "prompt, and if you have them, expected and system."
+        )
+    for line, cells in table:
+        if any(cell.strip() for cell in cells[len(header) :]):
+            raise UserError(
+                f"{name}, line {line}, has more cells than there are columns. "
+                "Put quotation marks around text that holds the separator."
+            )
+        yield (
+            f"{name}, line {line},",
+            dict.fromkeys(header, "") | dict(zip(header, cells, strict=False)),
+        )
+
+
+_Table = list[tuple[int, list[str]]]
+
+
+def _table(text: str, separator: str) -> _Table:
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
+    try:
+        return [(reader.line_num, row) for row in reader if any(cell.strip() for cell in row)]
+    except (csv.Error, ValueError):
+        return []
+
+
+def _has_header(table: _Table) -> bool:
+    names = {cell.strip().lower() for cell in table[0][1]}
+    return bool(names & set(PROMPT_KEYS))
+
+
+def _regular_width(table: _Table) -> int:
+    """Return how many cells every row has, or 0 if they differ."""
+    widths = {len(cells) for _, cells in table}
+    return widths.pop() if len(widths) == 1 else 0

@@ -1,0 +1,78 @@
+"""How much likelier an adapter made each token of a reply than its base would have."""
+
+import codecs
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from app.chat.records import ReplyDetails
+from app.chat.speaker import Speaker, Speakers
+from app.chat.turns import Turn
+from app.engine.client import Engine
+from app.engine.jobs import Tokenize
+from app.errors import UserError
+from app.progress import Progress
+from app.settings import EngineSettings
+
+
+@dataclass(frozen=True)
+class Shade:
+    text: str  # one token, or the few that make up one character
+    gain: float  # the natural logarithm of how many times likelier it became
+
+
+class Shader:
+    """Both read the very same tokens, so a gain is the weights' doing and not the template's."""
+
+    def __init__(self, speakers: Speakers, engine: Engine) -> None:
+        self._speakers = speakers
+        self._engine = engine
+
+    def shade(
+        self,
+        turns: Sequence[Turn],
+        reply: ReplyDetails,
+        settings: EngineSettings,
+        progress: Progress,
+    ) -> list[Shade]:
+        """`turns` are those before the reply."""
+        if not reply.tokens:
+            raise UserError("No adapter wrote this reply, so there is nothing to compare.")
+        cast = self._speakers.cast_again(reply.voice)
+        adapted = self._speakers.ready(cast, settings, progress)
+        system = [turn for turn in turns[:1] if turn.role == "system"]
+        seen = adapted.with_system([*system, *turns[len(system) + reply.left_out :]])
+        prompt = self._speakers.prompt(adapted, seen, progress).ids
+        scores = self._engine.score(adapted.voice, prompt, reply.tokens, progress)
+        ids = sorted({*prompt, *reply.tokens})
+        pieces = dict(zip(ids, self._engine.spell(ids, progress), strict=True))
+
+        base = self._speakers.ready(replace(cast, stack=()), settings, progress)
+        spelt = {token: self._in_base(token, pieces[token], base, progress) for token in ids}
+        prompt, tokens = (
+            tuple(i for t in part for i in spelt[t]) for part in (prompt, reply.tokens)
+        )
+        plain = iter(self._engine.score(base.voice, prompt, tokens, progress))
+        gains = [
+            score - sum(itertools.islice(plain, len(spelt[token])))
+            for token, score in zip(reply.tokens, scores, strict=True)
+        ]
+        return _by_character([pieces[token] for token in reply.tokens], gains)
+
+    def _in_base(
+        self, token: int, piece: bytes, base: Speaker, progress: Progress
+    ) -> tuple[int, ...]:
+        """The base has to spell out a token that the adapter added."""
+        if token < base.loaded.vocabulary.size:
+            return (token,)
+        return self._engine.tokenize(Tokenize((piece.decode(errors="replace") or " ",)), progress)
+
+
+def _by_character(pieces: Sequence[bytes], gains: Sequence[float]) -> list[Shade]:
+    decoder, shades, text, total = codecs.getincrementaldecoder("utf-8")("replace"), [], "", 0.0
+    for index, (piece, gain) in enumerate(zip(pieces, gains, strict=True), 1):
+        text, total = text + decoder.decode(piece, index == len(pieces)), total + gain
+        if not decoder.getstate()[0]:
+            shades.append(Shade(text, total))
+            text, total = "", 0.0
+    return shades

@@ -1,0 +1,79 @@
+"""`lorikeet adapter show`."""
+
+import math
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+from app.adapters import summary
+from app.adapters.entry import FORMATS, Adapter
+from app.adapters.heat import HeatMap, heat_map
+from app.cli.console import (
+    ProgressDisplay,
+    inert,
+    json_option,
+    open_core,
+    print_json,
+    print_table,
+    say,
+)
+
+_SHADES = "·▁▂▃▄▅▆▇█"
+
+
+def description(entry: Adapter) -> dict[str, Any]:
+    return {
+        "id": entry.id,
+        "name": entry.name,
+        "path": str(entry.path),
+        "source": entry.source,
+        **entry.facts.model_dump(include={"base", "rank", "size", "form"}),
+        **entry.manner.model_dump(include={"system", "stop"}),
+        **entry.origin.model_dump(include={"checkpoint", "checkpoints"}),
+        "format": entry.format,
+        "targets": summary.targets(entry),
+    }
+
+
+@click.command()
+@click.argument("name")
+@click.option("--model", "model_name", metavar="NAME", help="Measure it against this model.")
+@json_option
+def show(name: str, model_name: str | None, as_json: bool) -> None:
+    """Show an adapter's details, how much it changes each weight, and its model card."""
+    with open_core() as core, ProgressDisplay(quiet=True) as display:
+        entry, note = core.adapters.refreshed(core.adapters.named(name), display.progress)
+        fitting = core.preparer.fitting_models(entry)
+        model = core.models.named(model_name) if model_name else next(iter(fitting), None)
+        heat = heat_map(
+            entry, model and core.models.current(model), core.preparer, display.progress
+        )
+    if note:
+        say(f"Note: {note}")
+    card, fits = summary.model_card(entry), [model.name for model in fitting]
+    if as_json:
+        print_json(description(entry) | {"fits": fits, "heat_map": asdict(heat), "card": card})
+        return
+    rows = summary.details(entry) | {
+        "Fits": ", ".join(fits) or "no installed model",
+        "Prompt format": FORMATS[entry.format],
+        "System prompt": " ".join(entry.manner.system.split()),
+        "Stop strings": ", ".join(map(repr, entry.manner.stop)),
+    }
+    print_table([row for row in rows.items() if row[1]])
+    print(inert(f"\n{heat.measure}, by layer (█ is {heat.text(heat.peak)}):"))
+    print_table(_heat_rows(heat))
+    if card:
+        print(inert(f"\n{card}"))
+
+
+def _heat_rows(heat: HeatMap) -> list[tuple[str, str]]:
+    def shade(value: float) -> str:
+        return _SHADES[math.ceil(value / (heat.peak or 1) * (len(_SHADES) - 1))]
+
+    rows = [
+        (kind, "".join(shade(layers.get(layer, 0)) for layer in range(heat.layers)))
+        for kind, layers in heat.modules.items()
+    ]
+    return rows + [(name, heat.text(value)) for name, value in heat.others.items()]

@@ -1,0 +1,163 @@
+"""Running a file of prompts across voices."""
+
+from functools import partial
+from pathlib import Path
+
+from PySide6.QtGui import QShowEvent
+from PySide6.QtWidgets import QGridLayout, QWidget
+
+from app.ui.dialogs import pick
+from app.ui.dropdown import Dropdown, Entry
+from app.ui.eval_results import ResultsView
+from app.ui.fields import Choice
+from app.ui.notice_area import NoticeArea
+from app.ui.state.workspace import Workspace
+from app.ui.voice_bar import model_summary
+from app.ui.widgets import (
+    STRETCH,
+    Button,
+    StepBar,
+    card_of,
+    centred,
+    clear,
+    column,
+    described,
+    label,
+    panel,
+    row,
+    scrolling,
+)
+from app.wording import counted
+
+_WIDTH, _PER_ROW = 1000, 4
+_FORMATS = "Text with a prompt on each line, CSV, or JSONL in the OpenAI, ShareGPT or Alpaca shape."
+
+
+class EvalPage(QWidget):
+    def __init__(self, workspace: Workspace) -> None:
+        super().__init__()
+        self._workspace = workspace
+        self._state = state = workspace.evaluation
+        self._library = workspace.library
+        self._file_row, self._voices = column(), QGridLayout()
+        self._voices.setSpacing(6)
+        self.models, self.runs = Dropdown("Model"), Dropdown("", 320)
+        self.runs.setAccessibleName("Checkpoints")
+        self._mode = Choice({True: "Replies and loss", False: "Loss only"})
+        self._mode.edited.connect(lambda replies: state.set(with_replies=replies))
+        self._go = Button(
+            "Run", lambda: (state.stop if state.running else state.start)(), "primary"
+        )
+        self._step, self._bar = label(kind="small"), StepBar()
+        self._bar.setFixedWidth(140)
+        self.results = ResultsView(workspace)
+        voices = column(
+            row(label("Voices", "strong"), STRETCH, self.models),
+            self._voices,
+            margins=(16, 12, 14, 14),
+        )
+        self._setup = card_of([
+            panel("", self._file_row),
+            panel("", voices),
+            described("Checkpoints", "Plot the loss over a run, to pick the best.", self.runs),
+        ])  # fmt: skip
+        actions = row(self._mode, STRETCH, self._step, self._bar, self._go, spacing=12)
+        content = column(
+            label("Evaluate", "title"),
+            self._setup,
+            actions,
+            self.results,
+            STRETCH,
+            spacing=14,
+            margins=(0, 26, 0, 18),
+        )
+        bottom = column(NoticeArea(workspace), margins=(0, 0, 0, 14))
+        self.setLayout(
+            column(scrolling(centred(content, _WIDTH)), centred(bottom, _WIDTH), spacing=0)
+        )
+        for signal in (state.setup_changed, self._library.changed, workspace.voice.saved_changed):
+            signal.connect(self._fill)
+        state.stepped.connect(self._show_step)
+
+    def showEvent(self, event: QShowEvent) -> None:
+        if self._library.model(self._state.model_id) is None:
+            voice = self._workspace.chat.voice
+            self._state.set(
+                model_id=voice.model_id, ticked={"base", *(c.id for c in voice.adapters)}
+            )
+
+    def _fill(self) -> None:
+        state = self._state
+        clear(self._file_row)
+        browse = partial(
+            pick, self, "Choose a file of prompts", lambda p: state.open_file(Path(p)), folder=False
+        )
+        expected = sum(case.expected is not None for case in state.cases)
+        about = (
+            f"{counted(len(state.cases), 'prompt')}, {expected or 'none'} with an expected reply."
+        )
+        title, hint = (state.file.name, about) if state.file else ("Prompts", _FORMATS)
+        self._file_row.addWidget(
+            described(title, hint, Button("Choose a file…", browse, icon="file"))
+        )
+
+        entries = [
+            Entry(
+                m.name, partial(state.set, model_id=m.id), model_summary(m), m.id == state.model_id
+            )
+            for m in self._library.models
+        ]
+        self.models.fill(entries, "Choose…")
+        self._fill_voices()
+        self._fill_runs()
+        self._setup.setEnabled(not state.running)
+        self._mode.setVisible(state.has_expected)
+        self._mode.setEnabled(not state.running)
+        self._mode.show_value(state.with_replies)
+        self._go.present("Stop" if state.running else "Run")
+        self._go.setEnabled(state.running or state.can_run)
+        self._show_step()
+
+    def _fill_voices(self) -> None:
+        clear(self._voices)
+        for index, (key, contestant) in enumerate(self._state.candidates.items()):
+            ticked = key in self._state.ticked
+            button = Button(
+                contestant.label,
+                partial(self._state.tick, key),
+                "toggle",
+                "check" if ticked else "plus",
+            )
+            button.setCheckable(True)
+            button.setChecked(ticked)
+            button.setMinimumWidth(60)
+            self._voices.addWidget(button, *divmod(index, _PER_ROW))
+        for place in range(_PER_ROW):
+            self._voices.setColumnStretch(place, 1)
+
+    def _fill_runs(self) -> None:
+        state, chosen = self._state, self._state.run_source
+        use = state.set
+        entries = [Entry("None", partial(use, run_source=None), current=chosen is None)]
+        entries += [
+            Entry(
+                a.name,
+                partial(use, run_source=a),
+                counted(len(a.origin.checkpoints), "checkpoint"),
+                a.id == getattr(chosen, "id", None),
+            )
+            for a in self._library.adapters
+            if len(a.origin.checkpoints) > 1
+        ]
+        browse = partial(
+            pick, self, "Choose a training run", lambda path: use(run_source=path), folder=True
+        )
+        entries.append(Entry("Choose a run's folder…", browse, icon="folder"))
+        self.runs.fill(entries, Path(chosen).name if isinstance(chosen, str) else "")
+
+    def _show_step(self) -> None:
+        step = self._state.step
+        self._step.setText(f"{step.label}…" if step else "")
+        self._bar.setVisible(step is not None)
+        if step:
+            self._bar.show_step(step)

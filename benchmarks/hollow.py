@@ -1,0 +1,69 @@
+"""Files with the shapes of large models and almost nothing in them, made as sparse files."""
+
+import json
+import math
+import struct
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gguf import GGMLQuantizationType
+
+from app.formats.gguf_writer import F32, TensorPlan, write_gguf
+from app.models import synthetic
+from app.models.checkpoint_config import read_layout
+from app.progress import Progress
+
+QWEN_7B: dict[str, Any] = synthetic.TINY | {
+    "architectures": ["Qwen2ForCausalLM"],
+    "hidden_size": 3584,
+    "intermediate_size": 18944,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 28,
+    "num_key_value_heads": 4,
+    "vocab_size": 152064,
+    "tie_word_embeddings": False,
+}
+_OUTSIDE_LAYERS = ("token_embd", "output", "output_norm")
+
+
+def hollow_model(path: Path, config: dict[str, Any]) -> Path:
+    """Write a Q4_K model whose weights are all zero."""
+    layout = read_layout(config)
+    shapes = {name: layout.shapes[name] for name in _OUTSIDE_LAYERS}
+    inside = {kind: shape for kind, shape in layout.shapes.items() if kind not in shapes}
+    shapes |= {f"blk.{i}.{k}": shape for i in range(layout.layers) for k, shape in inside.items()}
+    plans = [
+        TensorPlan(f"{name}.weight", s, GGMLQuantizationType.Q4_K if len(s) > 1 else F32, list)
+        for name, s in shapes.items()
+    ]
+    tokens = {"tokenizer.ggml.tokens": [f"t{i}" for i in range(config["vocab_size"])]}
+    write_gguf(path, "qwen2", layout.metadata | tokens, plans, Progress(), "")
+    with path.open("ab") as file:
+        file.truncate(file.tell() + sum(plan.size + -plan.size % 32 for plan in plans))
+    return path
+
+
+def hollow_dora(folder: Path, config: dict[str, Any]) -> Path:
+    """Write a DoRA on every layer, with a retrained embedding and head."""
+    table, shapes = (config["vocab_size"], config["hidden_size"]), {}
+    for module, (rows, columns) in synthetic.linear_shapes(config).items():
+        parts = {"A.weight": (16, columns), "B.weight": (rows, 16), "magnitude_vector": (rows,)}
+        shapes |= {f"base_model.model.{module}.lora_{part}": s for part, s in parts.items()}
+    shapes |= {f"base_model.model.{t}.weight": table for t in ("model.embed_tokens", "lm_head")}
+    header, end = {}, 0
+    for name, shape in shapes.items():
+        start, end = end, end + 2 * math.prod(shape)
+        header[name] = {"dtype": "F16", "shape": shape, "data_offsets": [start, end]}
+    text, random = json.dumps(header).encode(), np.random.default_rng(0)
+    folder.mkdir()
+    with (folder / "adapter_model.safetensors").open("wb") as file:
+        data = file.write(struct.pack("<Q", len(text)) + text)
+        for shape in shapes.values():
+            file.seek(data)
+            file.write(random.uniform(0.01, 0.1, min(math.prod(shape), 1 << 20)).astype("<f2").data)
+            data += 2 * math.prod(shape)
+        file.truncate(data)
+    fields = {"peft_type": "LORA", "r": 16, "lora_alpha": 32, "use_dora": True}
+    (folder / "adapter_config.json").write_text(json.dumps(fields))
+    return folder
