@@ -17,7 +17,7 @@ Auto = Literal["auto"]
 
 
 class _Section(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(defer_build=True, frozen=True, allow_inf_nan=False)
 
     def changed(self, values: Mapping[str, object], *, shown_as: str = "{}") -> Self:
         """Return a copy with the values that are not None, or say which of them is invalid."""

@@ -1,6 +1,9 @@
 """Small pieces of text that every front words in the same way."""
 
+import re
 from collections.abc import Iterable
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def size_text(count: float) -> str:
@@ -25,3 +28,8 @@ def counted(count: int, noun: str) -> str:
 def well_formed(text: str) -> str:
     """Replace lone surrogates, which a mis-decoded argument holds and UTF-8 cannot."""
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def inert(text: str) -> str:
+    """Keep text from a model or a file from driving the terminal."""
+    return _CONTROL.sub("", text)

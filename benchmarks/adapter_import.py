@@ -5,6 +5,7 @@ python -m benchmarks.adapter_import --converter-python PATH
 """
 
 import argparse
+import compileall
 import json
 import os
 import shutil
@@ -20,6 +21,7 @@ import ml_dtypes
 import numpy as np
 
 from app.models import synthetic
+from app.paths import PACKAGE
 from benchmarks.hollow import QWEN_7B, hollow_dora, hollow_model
 from installer.source import system
 from installer.source.vendored import llama_cpp_source
@@ -55,7 +57,8 @@ def importing(folder: Path, python: Path, dtype: type, rounds: int) -> bool:
         shapes = synthetic.linear_shapes(QWEN_7B)
         lora = pool.submit(synthetic.write_adapter, folder / "lora", shapes, 16, 1, dtype).result()
     (folder / "config.json").write_text(json.dumps(QWEN_7B))
-    convert = [python, llama_cpp_source() / "convert_lora_to_gguf.py", lora, "--base", folder]
+    script = llama_cpp_source() / "convert_lora_to_gguf.py"
+    convert: list[str | Path] = [python, script, lora, "--base", folder]
     ours, theirs = [], []
     for number in range(rounds + 1):
         home = folder / f"home-{number}"
@@ -92,6 +95,7 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--no-derive", action="store_true")
     arguments, met = parser.parse_args(), []
+    compileall.compile_dir(PACKAGE, quiet=1)  # as an installed copy is
     system.cache_folder().mkdir(parents=True, exist_ok=True)
     for dtype in (ml_dtypes.bfloat16, np.float32) if arguments.converter_python else ():
         with tempfile.TemporaryDirectory(dir=system.cache_folder()) as folder:

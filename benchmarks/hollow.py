@@ -46,7 +46,7 @@ def hollow_model(path: Path, config: dict[str, Any]) -> Path:
 
 def hollow_dora(folder: Path, config: dict[str, Any]) -> Path:
     """Write a DoRA on every layer, with a retrained embedding and head."""
-    table, shapes = (config["vocab_size"], config["hidden_size"]), {}
+    table, shapes = (config["vocab_size"], config["hidden_size"]), dict[str, tuple[int, ...]]()
     for module, (rows, columns) in synthetic.linear_shapes(config).items():
         parts = {"A.weight": (16, columns), "B.weight": (rows, 16), "magnitude_vector": (rows,)}
         shapes |= {f"base_model.model.{module}.lora_{part}": s for part, s in parts.items()}

@@ -208,6 +208,8 @@ def _overlay(
 
 def _spread(b: StoredTensor, placement: Placement, height: int) -> StoredTensor:
     """Give B a row for every row of the base's tensor, in the GGUF's order."""
+    if np.array_equal(placement.source, np.arange(height)) and b.shape[0] == height:
+        return b
 
     def make() -> Floats:
         values = np.zeros((height, b.shape[1]), np.float32)

@@ -45,11 +45,11 @@ class Change:
         return np.zeros(self.shape, np.float32)[start:stop]
 
     def a(self) -> Floats:
-        return np.concatenate([term.a.rows() for term in self.terms])
+        return _joined([term.a.rows() for term in self.terms], 0)
 
     def b(self) -> Floats:
         with np.errstate(over="ignore"):  # The writer refuses what is not finite.
-            return np.concatenate([term.b.rows() for term in self.terms], axis=1)
+            return _joined([term.b.rows() for term in self.terms], 1)
 
     def merged(self, dora: bool = True) -> StoredTensor:
         """Return the tensor with all of the change in it."""
@@ -80,3 +80,7 @@ class Change:
         with np.errstate(divide="ignore", invalid="ignore"):
             factors = self.lengths[rows] / np.sqrt(np.einsum("ij,ij->i", values, values))
         return np.where(np.isfinite(factors), factors, np.float32(1))
+
+
+def _joined(parts: list[Floats], axis: int) -> Floats:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts, axis)

@@ -21,7 +21,7 @@ FORMATS: dict[Format, str] = {
 
 
 class Manner(BaseModel):
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(defer_build=True, frozen=True)
 
     format: Format | None = None  # until the user chooses, its own template or else the model's
     template: str = ""  # for the custom format
@@ -32,7 +32,7 @@ class Manner(BaseModel):
 class Origin(BaseModel):
     """How the current version was taken from its source."""
 
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(defer_build=True, frozen=True)
 
     stamp: str = ""
     pinned: str | None = None  # the checkpoint that the user chose, if not the latest

@@ -21,7 +21,7 @@ from app.formats.torch_file import read_torch
 class Dialect(BaseModel):
     """How the adapter was spoken to in training, if its tokenizer files came with it."""
 
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(defer_build=True, frozen=True)
 
     template: str | None = None
     named: dict[str, str] = {}
@@ -30,7 +30,7 @@ class Dialect(BaseModel):
 
 
 class AdapterFacts(BaseModel):
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(defer_build=True, frozen=True)
 
     base: str
     rank: int  # the largest; 0 if it has no pairs

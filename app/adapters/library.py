@@ -5,6 +5,7 @@ import hashlib
 import shutil
 import sqlite3
 from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -85,9 +86,11 @@ class AdapterLibrary:
         with scratch_folder(self._paths.adapters) as folder:
             place.fetch(selection, folder, progress)
             progress.report("Checking the adapter")
-            lora = read_lora(folder, accepted)
-            check_values(lora)
-            facts, digest = facts_of(folder, lora, accepted), _digest(folder)
+            with ThreadPoolExecutor(1) as pool:
+                hashing = pool.submit(_digest, folder)
+                lora = read_lora(folder, accepted)
+                check_values(lora)
+                facts, digest = facts_of(folder, lora, accepted), hashing.result()
             try:
                 yield Adapter(
                     "", place.name, place.source, None, digest, folder, facts, origin=origin

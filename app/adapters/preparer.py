@@ -33,7 +33,7 @@ BUILDING = "Building a derived copy"
 class Plan(BaseModel):
     """How an adapter runs on one model: live, or on a derived copy for the given reasons."""
 
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(defer_build=True, frozen=True)
 
     has_pairs: bool
     reasons: tuple[str, ...] = ()

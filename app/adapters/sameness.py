@@ -5,12 +5,11 @@ Trainers save whole weights that they never trained, such as both tables after a
 
 import math
 
-import ml_dtypes
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from app.formats.gguf_file import GgufTensor
-from app.formats.tensors import Floats, StoredTensor, row_ranges
+from app.formats.tensors import Floats, StoredTensor, as_bfloat16, row_ranges, widened
 from app.progress import Progress
 
 # Rounding to a grid leaves an error of 0.29 steps. Block scales are rounded too, hence the margin.
@@ -48,10 +47,8 @@ def are_same(saved: Floats, original: Floats, kind: int) -> np.ndarray:
 def _grid(values: Floats) -> float:
     sample = values.reshape(-1)[:: max(values.size // 4096, 1)]
     with np.errstate(over="ignore"):
-        for precision, dtype in ((_BF16, ml_dtypes.bfloat16), (_F16, np.float16)):
-            if (np.abs(sample.astype(dtype).astype(np.float32) - sample) <= _TINY).all():
-                return precision
-    return 0.0
+        rounded = {_BF16: widened(as_bfloat16(sample)), _F16: sample.astype(np.float16)}
+    return next((p for p, r in rounded.items() if (np.abs(r - sample) <= _TINY).all()), 0.0)
 
 
 def _rms(rows: Floats) -> Floats:

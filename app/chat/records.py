@@ -10,7 +10,7 @@ from app.settings import Sampling
 
 
 class _Record(BaseModel):
-    model_config = ConfigDict(frozen=True, protected_namespaces=())
+    model_config = ConfigDict(defer_build=True, frozen=True, protected_namespaces=())
 
     def changed(self, **fields: Any) -> Self:
         return self.model_copy(update=fields)

@@ -11,13 +11,13 @@ from app.adapters.entry import FORMATS, Adapter
 from app.adapters.heat import HeatMap, heat_map
 from app.cli.console import (
     ProgressDisplay,
-    inert,
     json_option,
     open_core,
     print_json,
     print_table,
     say,
 )
+from app.wording import inert
 
 _SHADES = "·▁▂▃▄▅▆▇█"
 

@@ -11,10 +11,11 @@ from app.chat.records import VoiceChoice
 from app.chat.reply import Reply, Request
 from app.chat.turns import Turn
 from app.cli import options
-from app.cli.console import ProgressDisplay, inert, json_option, open_core, print_json, say
+from app.cli.console import ProgressDisplay, json_option, open_core, print_json, say
 from app.engine.client import Engine
 from app.errors import UserError
 from app.files import decode_text
+from app.wording import inert
 
 
 @click.command()

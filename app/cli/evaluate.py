@@ -19,11 +19,12 @@ from app.chat.evaluation import (
 from app.chat.prompt_sets import read_prompt_set
 from app.chat.records import VoiceChoice
 from app.cli import options
-from app.cli.console import ProgressDisplay, inert, json_option, open_core, say
+from app.cli.console import ProgressDisplay, json_option, open_core, say
 from app.errors import Cancelled, UserError
 from app.files import check_writable, replacing
 from app.models import names
 from app.progress import Progress
+from app.wording import inert
 
 _BAR = 30
 _File = click.Path(path_type=Path)

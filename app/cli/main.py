@@ -1,21 +1,65 @@
 """The entry point: the list of commands, and the one place where their failures are reported."""
 
+import contextlib
+import gc
+import importlib
 import io
 import logging
 import os
 import sys
+from collections.abc import Iterator
 
 import click
 
 from app import __version__
-from app.cli import adapter, ask, doctor, evaluate, model, voice
-from app.cli.console import say
 from app.errors import Cancelled, explain
 from app.logs import log_file, start_logging
 from app.paths import Paths
+from app.wording import inert
+
+_COMMANDS = {
+    "model": "model.model",
+    "adapter": "adapter.adapter",
+    "voice": "voice.voice",
+    "ask": "ask.ask",
+    "eval": "evaluate.evaluate",
+    "export": "voice.export",
+    "cache": "voice.cache",
+    "doctor": "doctor.doctor",
+}
 
 
-@click.group(invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
+class _Commands(click.Group):
+    """Imports only the command that is run."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        module, _, name = _COMMANDS[cmd_name].partition(".")
+        with importing():
+            command: click.Command = getattr(importlib.import_module(f"app.cli.{module}"), name)
+        return command
+
+
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """Imports make many objects and no garbage, so looking for it takes a fifth of their time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@click.group(
+    cls=_Commands,
+    invoke_without_command=True,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(__version__, prog_name="lorikeet")
 @click.pass_context
 def lorikeet(context: click.Context) -> None:
@@ -25,16 +69,10 @@ def lorikeet(context: click.Context) -> None:
     """
     start_logging(Paths.default())
     if context.invoked_subcommand is None:
-        from app.ui.launch import open_window  # Qt is for the window alone.
+        with importing():
+            from app.ui.launch import open_window  # Qt is for the window alone.
 
         open_window(Paths.default())
-
-
-for _command in (
-    *(model.model, adapter.adapter, voice.voice, ask.ask, evaluate.evaluate),
-    *(voice.export, voice.cache, doctor.doctor),
-):
-    lorikeet.add_command(_command)
 
 
 def main() -> None:
@@ -52,7 +90,7 @@ def _run() -> int:
         error.show()
         return error.exit_code
     except (click.Abort, Cancelled, KeyboardInterrupt):
-        say("Stopped.")
+        print("Stopped.", file=sys.stderr)
         return 130
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Nobody is reading.
@@ -64,5 +102,5 @@ def _run() -> int:
                 f"Lorikeet met an error of its own ({error!r}). "
                 f"Please report it, with {log_file(Paths.default())}."
             )
-        say(f"Error: {message}")
+        print(inert(f"Error: {message}"), file=sys.stderr)
         return 1

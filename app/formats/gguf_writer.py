@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from gguf import (
     GGML_QUANT_SIZES,
@@ -18,12 +17,12 @@ from gguf import (
 )
 
 from app.errors import UserError
-from app.formats.tensors import Floats
+from app.formats.tensors import Floats, as_bfloat16
 from app.progress import Progress
 
 F32, F16, BF16 = GGMLQuantizationType.F32, GGMLQuantizationType.F16, GGMLQuantizationType.BF16
 Q8_0 = GGMLQuantizationType.Q8_0
-FLOAT_KINDS: dict[int, Any] = {F32: np.float32, F16: np.float16, BF16: ml_dtypes.bfloat16}
+FLOAT_KINDS = (F32, F16, BF16)
 
 
 @dataclass(frozen=True)
@@ -63,7 +62,7 @@ def write_gguf(
             file.write(bytes(-file.tell() % alignment))
             for chunk in tensor.chunks():
                 progress.check()
-                done += file.write(_stored(chunk, tensor).tobytes())
+                done += file.write(np.ascontiguousarray(_stored(chunk, tensor)).data)
                 progress.report(label, done, total)
         file.write(bytes(-file.tell() % alignment))
 
@@ -100,6 +99,8 @@ def _stored(chunk: np.ndarray, tensor: TensorPlan) -> np.ndarray:
         raise UserError(f"{tensor.name} holds NaN or infinite values, so the weights are broken.")
     if tensor.kind in (F16, Q8_0) and peak > float(np.finfo(np.float16).max):
         raise UserError(f"{tensor.name} has values too large for f16. Use the model as bf16.")
+    if tensor.kind == BF16:
+        return as_bfloat16(chunk)
     if tensor.kind in FLOAT_KINDS:
-        return chunk.astype(FLOAT_KINDS[tensor.kind], copy=False)
+        return chunk.astype(np.float32 if tensor.kind == F32 else np.float16, copy=False)
     return np.asarray(quantize(chunk, tensor.kind))

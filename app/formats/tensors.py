@@ -8,7 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
-FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+# numpy has no bfloat16, so its bits are read as integers. The ml_dtypes package has one, but takes
+# over a second to import on some machines, in every process that we start.
+STORAGE = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+FLOAT_TYPES = tuple(STORAGE)
 _VALUES_PER_CHUNK = 1 << 22
 
 
@@ -37,6 +40,21 @@ class StoredTensor:
         """Yield all the rows, a multiple of `multiple` at a time."""
         for start, stop in row_ranges(self.shape, multiple):
             yield self.rows(start, stop)
+
+
+def widened(stored: np.ndarray) -> np.ndarray:
+    """Turn values read as one of STORAGE into floats. A bfloat16 is the top half of a float32."""
+    if stored.dtype.kind == "f":
+        return stored
+    bits = stored.astype(np.uint32)
+    bits <<= 16
+    return bits.view(np.float32)
+
+
+def as_bfloat16(values: Floats) -> np.ndarray:
+    """Return the bits of the nearest bfloat16 to each finite value, with ties going to even."""
+    bits = np.ascontiguousarray(values, np.float32).view(np.uint32)
+    return np.asarray(((bits + (0x7FFF + ((bits >> 16) & 1))) >> 16).astype("<u2"))
 
 
 def row_ranges(shape: tuple[int, ...], multiple: int = 1) -> Iterator[tuple[int, int]]:

@@ -7,19 +7,19 @@ stand-ins for the few names that describe tensors, and any other name is refused
 import io
 import math
 import pickle
+import struct
 import zipfile
 import zlib
 from collections import OrderedDict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from app.errors import UserError
 from app.files import check_not_placeholder
 from app.formats.gguf_file import check_not_old_format
-from app.formats.tensors import StoredTensor
+from app.formats.tensors import STORAGE, StoredTensor, widened
 
 _STORAGES = {
     "DoubleStorage": "F64",
@@ -27,11 +27,15 @@ _STORAGES = {
     "HalfStorage": "F16",
     "BFloat16Storage": "BF16",
 }
-_DTYPES: dict[str, Any] = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": ml_dtypes.bfloat16}
 _MAX_PICKLE_BYTES = 64 << 20
+_LOCAL_HEADER, _ENCRYPTED = (
+    struct.Struct("<26xHH"),
+    1,
+)  # It ends with the lengths of two more fields.
 _DAMAGE = (
     *(pickle.UnpicklingError, zipfile.BadZipFile, zlib.error, NotImplementedError, EOFError),
     *(ValueError, TypeError, LookupError, AttributeError, OverflowError, RuntimeError),
+    struct.error,
 )
 
 
@@ -82,6 +86,8 @@ def read_torch(path: Path) -> dict[str, StoredTensor]:
             if index.file_size > _MAX_PICKLE_BYTES:
                 raise ValueError
             views = _TensorUnpickler(archive.read(index), path.name).load()
+            if archive.testzip():
+                raise zipfile.BadZipFile
             folder = index.filename.removesuffix("data.pkl") + "data/"
             return {
                 str(name): _tensor(path, archive.getinfo(folder + view.storage.key), view)
@@ -98,8 +104,20 @@ def _damaged(path: Path) -> UserError:
     )
 
 
+def _storage_bytes(path: Path, member: zipfile.ZipInfo) -> bytes | np.ndarray:
+    """torch stores its data uncompressed, so a large table's rows are read without the rest."""
+    if member.compress_type != zipfile.ZIP_STORED or member.flag_bits & _ENCRYPTED:
+        with zipfile.ZipFile(path) as archive:
+            return archive.read(member.filename)
+    with path.open("rb") as file:
+        file.seek(member.header_offset)
+        lengths = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
+        start = file.tell() + sum(lengths)
+    return np.memmap(path, np.uint8, "r", start, member.file_size)
+
+
 def _tensor(path: Path, member: zipfile.ZipInfo, view: _View) -> StoredTensor:
-    dtype = np.dtype(_DTYPES[view.storage.dtype])
+    dtype = np.dtype(STORAGE[view.storage.dtype])
     if min(view.offset, *view.shape, *view.strides, 0) < 0:
         raise ValueError
     if math.prod(view.shape) * dtype.itemsize > member.file_size:
@@ -108,10 +126,10 @@ def _tensor(path: Path, member: zipfile.ZipInfo, view: _View) -> StoredTensor:
     def read(rows: slice) -> np.ndarray:
         strides = [step * dtype.itemsize for step in view.strides]
         try:
-            with zipfile.ZipFile(path) as archive:
-                data = archive.read(member.filename)
+            data = _storage_bytes(path, member)
             # Unlike as_strided, the constructor checks that the view stays inside the storage.
-            return np.ndarray(view.shape, dtype, data, view.offset * dtype.itemsize, strides)[rows]
+            whole = np.ndarray(view.shape, dtype, data, view.offset * dtype.itemsize, strides)
+            return widened(np.array(whole[rows]))
         except _DAMAGE as error:
             raise _damaged(path) from error
 

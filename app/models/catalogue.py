@@ -10,14 +10,14 @@ from app.paths import RESOURCES
 _GB = 10**9
 
 
-class Suggestion(BaseModel):
+class Suggestion(BaseModel, defer_build=True):
     name: str
     source: str
     size: int
     licence: str
 
 
-class Catalogue(BaseModel):
+class Catalogue(BaseModel, defer_build=True):
     tour: Suggestion
     recommended: list[Suggestion]  # the smallest first
 

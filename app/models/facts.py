@@ -14,7 +14,7 @@ _SAMPLES, _SAMPLE_BYTES = 16, 4096
 
 
 class ModelFacts(BaseModel):
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(defer_build=True, frozen=True)
 
     fingerprint: str
     stamps: list[tuple[int, int]]  # each file's size and modification time

@@ -12,6 +12,8 @@ from app.errors import UserError
 from app.models.sources import HubSource
 
 _LISTING_TIMEOUT = 20
+# Otherwise the library makes a request of its own, and reports on the program that it runs in.
+constants.HF_HUB_DISABLE_TELEMETRY = True
 
 
 @dataclass(frozen=True)

@@ -132,6 +132,7 @@ class ReplyView(QWidget):
 
     def _show_footer(self, details: ReplyDetails, *, live: bool, busy: bool) -> None:
         self.voice.setText(details.voice.adapter_label)
+        self.voice.setMinimumWidth(min(self.voice.sizeHint().width(), 200))
         self.voice.setVisible(bool(details.voice.adapters))
         self.facts.setText(reply_facts(details, live=live))
         self.facts.setToolTip(tooltip(" ".join(details.notes)) if details.notes else "")

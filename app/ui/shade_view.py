@@ -14,12 +14,14 @@ from app.ui.text_view import TextView
 from app.ui.widgets import StepBar, column, label, tooltip
 
 _FULL_SHADE = 6.0  # in nats: about 400 times
+_SUPERSCRIPT = str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹")
 _NOTICEABLE = math.log(2)
 
 
 def odds_text(gain: float) -> str:
     times = math.exp(min(abs(gain), 700))
-    amount = f"{times:.1f}" if times < 10 else f"{times:,.0f}" if times < 1e6 else f"{times:.0e}"
+    power = "10" + str(round(abs(gain) / math.log(10))).translate(_SUPERSCRIPT)
+    amount = f"{times:.1f}" if times < 10 else f"{times:,.0f}" if times < 1e6 else power
     return f"{amount}× {'likelier' if gain >= 0 else 'less likely'}"
 
 

@@ -41,7 +41,7 @@ class VoicePanel(QFrame):
         self.system = Paragraph("System prompt")
         self.system.edited.connect(lambda text: self._voice.change(system=text or None))
         self.template = Dropdown("Template", 240)
-        self.sampling_mode = Choice({False: "From Settings", True: "Its own"})
+        self.sampling_mode = Choice({False: "Default", True: "Its own"})
         self.sampling_mode.edited.connect(self._own_sampling)
         rows = sampling_rows()
         self.fields = {key: field for key, (_, _, field) in rows.items()}

@@ -82,12 +82,13 @@ async def test_a_derived_adapter_tells_its_cost_before_anything_is_built(core, t
         ) == (None, 1)
 
 
-async def test_with_no_fitting_model_its_base_is_offered(home, hub, gguf, tmp_path):
+async def test_with_no_fitting_model_its_base_is_offered(checkpoints, home, hub, gguf, tmp_path):
     hub.repos["acme/Big-Instruct"] = {"big-f16.gguf": gguf("smol").read_bytes()}
     folder = shutil.copytree(CASES / "plain-f32", tmp_path / "lora")
     text = (folder / "adapter_config.json").read_text()
     text = text.replace("HuggingFaceTB/SmolLM2-135M-Instruct", "acme/Big-Instruct-bnb-4bit")
     (folder / "adapter_config.json").write_text(text)
+    hub.requests.clear()
     async with using(home) as user:
         user.drop(folder)
         await user.sees("fits no installed model. It was trained on acme/Big-Instruct-bnb-4bit")
