@@ -17,6 +17,8 @@ class Term:
     b: StoredTensor
 
     def times(self, factor: float) -> "Term":
+        if factor == 1:
+            return self
         return Term(self.a, StoredTensor.computed(self.b.shape, lambda: self.b.rows() * factor))
 
 
