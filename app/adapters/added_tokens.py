@@ -7,6 +7,7 @@ from gguf import GGUFValue, GGUFValueType, TokenType
 
 from app.adapters.facts import Dialect
 from app.adapters.lora import Lora, refusal
+from app.formats import gguf_keys
 from app.formats.gguf_file import Gguf
 from app.formats.tensor_names import EMBEDDING, HEAD, TABLES
 from app.formats.tokenizer_files import REASONING_TAGS, AddedToken
@@ -22,6 +23,7 @@ class Vocabulary:
     size: int  # the rows that the embedding and the head need
     new: tuple[AddedToken, ...]  # tokens beyond the base's, or that took over a spare row
     must_be_written: bool  # A prompt can use a spare row as it is, but a reply would not show it.
+    limit: int | None = None  # the trainer's number of tokens, if it cut spare rows off
 
 
 def compare_vocabulary(lora: Lora, dialect: Dialect, base: Gguf) -> Vocabulary:
@@ -29,12 +31,22 @@ def compare_vocabulary(lora: Lora, dialect: Dialect, base: Gguf) -> Vocabulary:
     size, heights = base.tensors[f"{EMBEDDING}.weight"].shape[0], _heights(lora)
     retrained = {i for rows in lora.token_rows.values() for i in rows.ids}
     extent = max([*heights, *(i + 1 for i in retrained)], default=0)
-    if not dialect.added and all(height == size for height in heights) and extent <= size:
+    if (
+        not (dialect.added or dialect.sample)
+        and all(height == size for height in heights)
+        and extent <= size
+    ):
         return Vocabulary(size, (), False)
 
     texts, kinds = base.array(_TOKENS), base.array(_KINDS)
     new = new_tokens(dialect, base)
-    if foreign := [t.text for t in new if t.id < len(kinds) and kinds[t.id] in _ORDINARY]:
+    foreign = [t.text for t in new if t.id < len(kinds) and kinds[t.id] in _ORDINARY]
+    foreign += [
+        text
+        for i, text in dialect.sample.items()
+        if i >= len(kinds) or (kinds[i] == TokenType.NORMAL and _at(texts, i) != text)
+    ]
+    if foreign:
         raise refusal([f"it has another tokenizer than this model, which lacks {some_of(foreign)}"])
     if any(kind in _ORDINARY for kind in kinds[min(heights, default=size) :]):
         raise refusal([f"it has {min(heights):,} tokens, and this model has {size:,}"])
@@ -55,7 +67,12 @@ def compare_vocabulary(lora: Lora, dialect: Dialect, base: Gguf) -> Vocabulary:
     if twice := {token.text for token in new} & set(texts) - {_at(texts, t.id) for t in new}:
         raise refusal([f"its tokenizer gives {some_of(sorted(twice))} another id than this model"])
     shown = any(not token.special or token.text in REASONING_TAGS for token in new)
-    return Vocabulary(extent if needed else size, tuple(new), bool(needed or (extent and shown)))
+    return Vocabulary(
+        extent if needed else size,
+        tuple(new),
+        bool(needed or (extent and shown)),
+        max(heights) if heights and extent < size else None,
+    )
 
 
 def new_tokens(dialect: Dialect, base: Gguf) -> list[AddedToken]:
@@ -105,5 +122,11 @@ def write_tokens(metadata: dict[str, Any], tokens: tuple[AddedToken, ...], size:
     for token in tokens:
         texts[token.id] = token.text.encode(errors="replace")
         kinds[token.id] = TokenType.CONTROL if token.special else TokenType.USER_DEFINED
+    for key, ids in (
+        (gguf_keys.STRIPS_LEFT, [token.id for token in tokens if token.strips_left]),
+        (gguf_keys.STRIPS_RIGHT, [token.id for token in tokens if token.strips_right]),
+    ):
+        if ids:
+            metadata[key] = [*(metadata[key].value if key in metadata else ()), *ids]
     for key in [key for key in metadata if key.endswith(".vocab_size")]:
         metadata[key] = size

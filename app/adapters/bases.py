@@ -17,7 +17,7 @@ _TUNED = re.compile(
     r"instruct|chat|hermes|zephyr|dolphin|vicuna|tulu|\b(it|sft|dpo|r1|qwq|thinking|reasoning)\b"
 )
 _TUNED_UNLESS_BASE = re.compile(r"qwen3|smollm3|phi-?4")
-_RESIDUAL = re.compile(r"pissa|olora|corda|loftq|residual")
+_RESIDUAL = re.compile(r"(?<![a-z])(pissa|olora|corda|loftq|residual)(?![a-z])")
 
 
 def short_name(name: str) -> str:

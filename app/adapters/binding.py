@@ -140,7 +140,9 @@ class _Layers:
             self._progress.check()
             self._progress.report("Comparing the adapter with its base")
             original = change.weights(first + start, first + stop) - np.float32(offset)
-            if not are_same(_take(saved, placement.source[start:stop]), original, kind).all():
+            if not are_same(
+                _take(saved, placement.source[start:stop]), original, kind, trained=True
+            ).all():
                 return False
         return True
 

@@ -14,8 +14,9 @@ from app.adapters.peft_config import PeftConfig
 from app.files import read_json
 from app.formats.safetensors_file import read_safetensors
 from app.formats.tensors import StoredTensor
-from app.formats.tokenizer_files import AddedToken, read_tokenizer_files
+from app.formats.tokenizer_files import AddedToken, TokenizerFiles, read_tokenizer_files
 from app.formats.torch_file import read_torch
+from app.wording import well_formed
 
 
 class Dialect(BaseModel):
@@ -27,6 +28,7 @@ class Dialect(BaseModel):
     named: dict[str, str] = {}
     added: list[AddedToken] = []
     end_ids: list[int] = []
+    sample: dict[int, str] = {}  # some ordinary tokens, which show whose tokenizer it is
 
 
 class AdapterFacts(BaseModel):
@@ -80,7 +82,11 @@ def facts_of(folder: Path, lora: Lora, accepted: Collection[str]) -> AdapterFact
         shapes={module: pair.shape for module, pair in lora.pairs.items()},
         engine_bytes=sum(4 * copies * pair.rank * sum(pair.shape) for pair in pairs),
         dialect=Dialect(
-            template=files.template, named=files.named, added=files.added, end_ids=files.end_ids
+            template=files.template,
+            named=files.named,
+            added=files.added,
+            end_ids=files.end_ids,
+            sample=_sample(files),
         ),
         form=lora.form,
         saved=saved,
@@ -89,3 +95,13 @@ def facts_of(folder: Path, lora: Lora, accepted: Collection[str]) -> AdapterFact
         skips_vision=lora.skips_vision,
         accepted=sorted(accepted),
     )
+
+
+def _sample(files: TokenizerFiles) -> dict[int, str]:
+    model, added = files.tokenizer.get("model"), {token.id for token in files.added}
+    if not isinstance(model, dict) or not isinstance(vocab := model.get("vocab"), dict):
+        return {}
+    ordinary = [
+        (i, text) for text, i in vocab.items() if type(i) is int and i >= 0 and i not in added
+    ]
+    return {i: well_formed(text) for i, text in ordinary[:: -(len(ordinary) // 32 + 1)]}

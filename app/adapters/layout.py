@@ -15,7 +15,9 @@ FINAL = "final"
 CHECKPOINT = re.compile(r"checkpoint-(\d{1,12})", re.IGNORECASE)
 SNAPSHOT = re.compile(r"(\d{1,12})_adapters\.safetensors", re.IGNORECASE)  # mlx-lm's checkpoints
 _START = re.compile(r"(?:\w+_)?init|initial_adapter")
-_NO_ADAPTER_OF_ITS_OWN = re.compile(rf"{_START.pattern}|pissa_(?:backup|converted)|__macosx|\..*")
+_NO_ADAPTER_OF_ITS_OWN = re.compile(
+    rf"{_START.pattern}|pissa_(?:backup|converted)|ref(?:erence)?|__macosx|\..*"
+)
 
 
 @dataclass(frozen=True)
@@ -62,23 +64,29 @@ def choose_files(
 
 def _checkpoints(by_name: dict[str, str]) -> list[Checkpoint]:
     """A run has its final adapter at the top or in one folder, unless it was cut short."""
-    steps, finals = {}, {}
+    steps: dict[str, dict[str, Checkpoint]] = {}
+    finals = {}
     for weights in reversed(WEIGHTS):  # Where a folder has two, the first of WEIGHTS counts.
         for lower, path in by_name.items():
             folder, _, name = lower.rpartition("/")
             first = folder.partition("/")[0]
             if snapshot := SNAPSHOT.fullmatch(lower):
-                steps[lower] = Checkpoint(f"checkpoint-{int(snapshot[1])}", int(snapshot[1]), path)
+                steps[lower] = {
+                    lower: Checkpoint(f"checkpoint-{int(snapshot[1])}", int(snapshot[1]), path)
+                }
             elif name != weights or _NO_ADAPTER_OF_ITS_OWN.fullmatch(folder.rpartition("/")[2]):
                 continue
             elif step := CHECKPOINT.fullmatch(first):
-                # Beside a checkpoint's own adapter, DPO saves the one that it compared with.
-                if first not in steps or folder == first:
-                    steps[first] = Checkpoint(first, int(step[1]), path)
+                steps.setdefault(first, {})[folder] = Checkpoint(first, int(step[1]), path)
             elif not _NO_ADAPTER_OF_ITS_OWN.fullmatch(first):
                 finals[folder] = Checkpoint(FINAL, None, path)
-    final = [finals[""]] if "" in finals else list(finals.values()) if len(finals) == 1 else []
-    return [*sorted(steps.values(), key=lambda checkpoint: checkpoint.step or 0), *final]
+    numbered = [only for own, found in steps.items() for only in _the_one(own, found)]
+    return [*sorted(numbered, key=lambda checkpoint: checkpoint.step or 0), *_the_one("", finals)]
+
+
+def _the_one(own: str, by_folder: dict[str, Checkpoint]) -> list[Checkpoint]:
+    """PEFT saves each named adapter in a folder of its own, and nothing says which is wanted."""
+    return [by_folder[own]] if own in by_folder else [*by_folder.values()] * (len(by_folder) == 1)
 
 
 def _files_of(weights: str, by_name: dict[str, str], top_lends: bool) -> dict[str, str]:

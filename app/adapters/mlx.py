@@ -51,6 +51,7 @@ def read_mlx(
         # A tied model has no head of its own in MLX: the embedding is run backwards.
         tied_table=saved.get(f"{EMBEDDING}.weight"),
         pair_follows_tie=True,
+        trains_tables=kind == "full",
         skips_vision=has_vision,
     )
 

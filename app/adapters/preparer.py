@@ -25,7 +25,7 @@ from app.wording import size_text
 
 Stack = Sequence[tuple[Adapter, float]]
 # Raise this when the same files would be written or judged otherwise: it retires cached results.
-_CONVERSION = 2
+_CONVERSION = 3
 _UNTIED = "untied"
 BUILDING = "Building a derived copy"
 
@@ -41,6 +41,7 @@ class Plan(BaseModel):
     edits: bool = False
     disk: int = 0
     extra_memory: int = 0
+    token_limit: int | None = None
 
     def cost(self, adapter: Adapter, model: Model) -> str:
         more = f"{size_text(self.extra_memory)} more" if self.extra_memory > 1e5 else "no more"
@@ -99,17 +100,17 @@ class Preparer:
         if not self.fit(adapter, model).problem and (plan := self.known_plan(adapter, model)):
             return plan
         binding = self.bind(adapter, model, progress)
-        plan = Plan(has_pairs=any(change.terms for change in binding.changes.values()))
+        before = after = sum(tensor.size for tensor in binding.base.tensors.values())
         if binding.reasons:
-            size = sum(t.size for t in copy_plans(binding.base, binding.changes, merge=False))
-            before = sum(tensor.size for tensor in binding.base.tensors.values())
-            plan = Plan(
-                has_pairs=plan.has_pairs,
-                reasons=tuple(binding.reasons),
-                edits=binding.edits,
-                disk=size + binding.base.header_size,
-                extra_memory=max(size - before, 0),
-            )
+            after = sum(t.size for t in copy_plans(binding.base, binding.changes, merge=False))
+        plan = Plan(
+            has_pairs=any(change.terms for change in binding.changes.values()),
+            reasons=tuple(binding.reasons),
+            edits=binding.edits,
+            disk=after + binding.base.header_size if binding.reasons else 0,
+            extra_memory=max(after - before, 0),
+            token_limit=binding.vocabulary.limit,
+        )
         with replacing(self._file(adapter.digest, model, "json")) as scratch:
             scratch.write_text(plan.model_dump_json(), encoding="utf-8")
         return plan
@@ -159,7 +160,10 @@ class Preparer:
                     pairs, f"{adapter.digest}-{host[0].digest}", model, base, progress
                 )
             files.append(AdapterFile(adapter.digest, strength, pairs))
-        return Voice(base, tuple(files))
+        limits = [self.plan(adapter, model, progress).token_limit for adapter, _ in _active(stack)]
+        return Voice(
+            base, tuple(files), max(filter(None, limits)) if limits and all(limits) else None
+        )
 
     def pairs(self, adapter: Adapter, model: Model, progress: Progress) -> Path | None:
         """Return the adapter's live part, as a GGUF adapter."""

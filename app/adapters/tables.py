@@ -34,7 +34,9 @@ def table_changes(lora: Lora, base: Gguf, size: int, progress: Progress) -> dict
     for module, original in ((EMBEDDING, table), (HEAD, head)):
         whole = lora.saved.get(f"{module}.weight", lora.tied_table if tied else None)
         rows = lora.token_rows.get(module, lora.token_rows.get(EMBEDDING) if tied else None)
-        change = changes[f"{module}.weight"] = _replaced(original, whole, rows, size, progress)
+        change = changes[f"{module}.weight"] = _replaced(
+            original, whole, rows, size, progress, trained=lora.trains_tables
+        )
         follows = tied and lora.pair_follows_tie and module not in lora.pairs
         if pair := lora.pairs.get(owner := EMBEDDING if follows else module):
             _add_pair(change, pair, is_embedding=owner == EMBEDDING)
@@ -68,6 +70,8 @@ def _replaced(
     rows: TokenRows | None,
     size: int,
     progress: Progress,
+    *,
+    trained: bool,
 ) -> Change:
     shape, retrained = (size, original.shape[1]), rows.ids if rows else ()
     values = StoredTensor(shape, "F32", functools.partial(_overlay, original, whole, rows))
@@ -75,7 +79,11 @@ def _replaced(
         if whole is None and not set(range(original.shape[0], size)) <= set(retrained):
             raise refusal(["it adds tokens, and lacks their rows in the embedding or the head"])
         return Change(original, shape, values)
-    changed = changed_rows(whole, original, _MOST_ROWS_IN_A_PAIR, progress) if whole else []
+    changed = (
+        changed_rows(whole, original, _MOST_ROWS_IN_A_PAIR, progress, trained=trained)
+        if whole
+        else []
+    )
     ids = sorted(i for i in {*(changed or ()), *retrained} if i < size)
     if changed is None or len(ids) > _MOST_ROWS_IN_A_PAIR:
         return Change(original, shape, values)

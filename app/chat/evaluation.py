@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from app.adapters.entry import Adapter
+from app.adapters import bases
+from app.adapters.entry import FORMATS, Adapter
 from app.adapters.places import Place
 from app.chat.core import Core
 from app.chat.prompt_sets import Case
@@ -79,6 +80,13 @@ class Results:
         return min(self.curve, key=lambda point: point[1])[0] if self.curve else None
 
 
+def _format_note(adapter: Adapter) -> str:
+    return (
+        f"{bases.short_name(adapter.facts.base)} does not look like an Instruct model, and no "
+        f"prompt format was chosen for its adapter. “{FORMATS[adapter.format]}” was used."
+    )
+
+
 def checkpoints_of(
     core: Core, run: Adapter | str | Path, model_id: str, progress: Progress
 ) -> list[Contestant]:
@@ -125,8 +133,11 @@ class Evaluation:
     def _fill(self, column: Column, cases: Sequence[Case], progress: Progress) -> Iterator[None]:
         with self._voice(column.contestant, progress) as voice:
             cast = self.core.speakers.cast(voice, progress)
+            if cost := self.core.speakers.cost(cast, progress):
+                progress.report(cost)
             speaker = self.core.speakers.ready(cast, self.engine, progress)
-            column.notes = speaker.notes
+            unsure = (a for a in cast.active if a.needs_format and voice.template is None)
+            column.notes = (*speaker.notes, *map(_format_note, unsure))
             quiet = Progress()
             with progress.interrupted_by(quiet.cancel):
                 for case in cases:

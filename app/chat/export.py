@@ -36,6 +36,8 @@ def export_voice(
             f"{host[0].name} needs {' and '.join(host[1].reasons)}, which a GGUF adapter cannot "
             "hold. Export a merged model instead."
         )
+    if cost := core.speakers.cost(cast, progress):
+        progress.report(cost)
     voice = core.preparer.voice(cast.stack, cast.model, progress)
     if not (voice.adapters or host):
         raise UserError("This voice has no adapter, so there is nothing to export. Choose one.")
@@ -66,8 +68,14 @@ def export_voice(
 
 
 def _check_target(core: Core, target: Path) -> None:
+    if target.suffix.lower() != ".gguf":
+        raise UserError(f"{target.name} should end in .gguf. Choose another name.")
     in_use = [m.path.with_name(n) for m in core.models.all() for n in shard_names(m.path.name)]
-    check_writable(target, [*in_use, *(Path(adapter.source) for adapter in core.adapters.all())])
+    sources = [
+        Path(adapter.source) for adapter in core.adapters.all() if adapter.facts.architecture
+    ]
+    sources += [source / target.name for source in sources]  # A source may be the file's folder.
+    check_writable(target, [*in_use, *sources])
 
 
 def _joined(voice: Voice, base: Gguf, progress: Progress) -> dict[str, Change]:

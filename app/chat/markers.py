@@ -37,6 +37,8 @@ class Markers:
         self._guarded = vocabulary.control | turn_marks | {t.text: t.id for t in added if t.special}
         self._literal = frozenset(self._guarded.values())
         self.ids = {token.text: token.id for token in added} | self._guarded
+        self._strips_left = {token.text for token in added if token.strips_left}
+        self._strips_right = {token.text for token in added if token.strips_right}
         self._any_marker = any_of(self.ids)
         self._starts = re.compile(f"(?={any_of(self._guarded).pattern}).", re.DOTALL)
 
@@ -55,5 +57,10 @@ class Markers:
 
     def split(self, prompt: str, undo: dict[int, str]) -> Tokenize:
         pieces = self._any_marker.split(prompt)
+        for i in range(1, len(pieces), 2):
+            if pieces[i] in self._strips_left:
+                pieces[i - 1] = pieces[i - 1].rstrip()
+            if pieces[i] in self._strips_right:
+                pieces[i + 1] = pieces[i + 1].lstrip()
         parts = (self.ids[p] if i % 2 else p.translate(undo) for i, p in enumerate(pieces))
         return Tokenize(tuple(parts), self._literal)

@@ -2,14 +2,16 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from app.chat.datasets import PROMPT_KEYS, Record, json_values, read_record
+from app.chat.datasets import PROMPT_KEYS, REPLY_KEYS, Record, json_values, read_record
 from app.errors import UserError
 from app.files import check_not_placeholder, read_any_text
 
+_FENCE, _MOST_TITLE_ROWS = re.compile(r"```\w*"), 10
 _SEPARATORS = ",;\t|"
 csv.field_size_limit(1 << 24)
 
@@ -65,7 +67,7 @@ def _csv_rows(text: str, name: str) -> Iterator[tuple[str, object]]:
     header = [cell.strip().lower() for cell in table[0][1]]
     if _has_header(table):
         table = table[1:]
-    elif _regular_width(table) in (1, 2):
+    elif _regular_width(table) in (1, 2) and not {"system", *REPLY_KEYS} & set(header):
         header = ["prompt", "expected"]
     else:
         raise UserError(
@@ -90,9 +92,13 @@ _Table = list[tuple[int, list[str]]]
 def _table(text: str, separator: str) -> _Table:
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
     try:
-        return [(reader.line_num, row) for row in reader if any(cell.strip() for cell in row)]
+        rows = [(reader.line_num, row) for row in reader if any(cell.strip() for cell in row)]
     except (csv.Error, ValueError):
         return []
+    # A title or notes may stand above the header, and a chat's code fence around the whole.
+    rows = [(line, row) for line, row in rows if not _FENCE.fullmatch("".join(row))]
+    headers = (i for i, row in enumerate(rows[:_MOST_TITLE_ROWS]) if _has_header([row]))
+    return rows[next(headers, 0) :]
 
 
 def _has_header(table: _Table) -> bool:

@@ -15,7 +15,7 @@ from app.cli.console import ProgressDisplay, json_option, open_core, print_json,
 from app.errors import UserError
 from app.models.library import Model
 from app.progress import Progress
-from app.wording import counted, size_text
+from app.wording import counted, size_text, well_formed
 
 _format_option = click.option(
     "--format", "layout", type=click.Choice(list(FORMATS), False), help="Its prompt format."
@@ -67,7 +67,9 @@ def add(
             say(f"This is {added.origin.checkpoint}, of {', '.join(others)}. See --checkpoint.")
         for line in lines:
             say(line)
-        if layout := layout or _ask_for_format(added):
+        if layout and layout not in added.formats:
+            say(f"Note: it has no template for the {layout} format, so that was not set.")
+        elif layout := layout or _ask_for_format(added):
             core.adapters.set_manner(added, added.manner.model_copy(update={"format": layout}))
 
 
@@ -128,8 +130,8 @@ def set_options(
             changes = {"format": "custom", "template": read_template(template)}
             core.speakers.templates.check(changes["template"])
         changes |= {"format": layout} if layout else {}
-        changes |= {"system": system} if system is not None else {}
-        changes |= {"stop": tuple(filter(None, stop))} if stop else {}
+        changes |= {"system": well_formed(system)} if system is not None else {}
+        changes |= {"stop": tuple(map(well_formed, filter(None, stop)))} if stop else {}
         if not changes and checkpoint is None:
             raise click.UsageError("Give something to set.")
         if changes:

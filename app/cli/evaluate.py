@@ -40,6 +40,7 @@ _File = click.Path(path_type=Path)
 @click.option("--checkpoints", "run", metavar="ADAPTER|SOURCE", help="Every checkpoint of a run.")
 @click.option("--base/--no-base", default=True, help="Include the model with no adapter.")
 @click.option("--system", help="For prompts that have no system prompt of their own.")
+@click.option("--template", metavar="FILE|NAME", help="Use this chat template for every voice.")
 @click.option("--loss-only", is_flag=True, help="Write no replies, which is much quicker.")
 @click.option("--output", "-o", type=_File, help="Write the table to a .csv, .md or .json file.")
 @click.option("--plot", type=_File, metavar="FILE.svg", help="Draw the loss over the checkpoints.")
@@ -99,8 +100,8 @@ def _contestants(core: Core, flags: dict[str, Any], progress: Progress) -> list[
         raise click.UsageError("Give --model, or only saved voices.")
     if not (found := found + [Contestant(voice.name, voice.choice) for voice in saved]):
         raise click.UsageError("With --no-base, give an --adapter, a --voice or --checkpoints.")
-    system = {} if flags["system"] is None else {"system": flags["system"]}
-    return [Contestant(c.label, c.voice.changed(**system), c.checkpoint) for c in found]
+    shared = options.speaking(core, flags)
+    return [Contestant(c.label, c.voice.changed(**shared), c.checkpoint) for c in found]
 
 
 def _write(results: Results, output: Path | None, plot: Path | None, as_json: bool) -> None:

@@ -76,12 +76,17 @@ def voice_choice(core: Core, flags: Mapping[str, Any]) -> VoiceChoice:
     choice = VoiceChoice() if flags["voice"] is None else core.voices.named(flags["voice"]).choice
     if flags["model_name"] is not None:
         choice = choice.changed(model_id=core.models.named(flags["model_name"]).id)
-    if flags["system"] is not None:
-        choice = choice.changed(system=well_formed(flags["system"]))
+    stack = choice.adapters + adapter_choices(core, flags["adapters"])
+    return choice.changed(adapters=stack, **speaking(core, flags))
+
+
+def speaking(core: Core, flags: Mapping[str, Any]) -> dict[str, str]:
+    """Return the fields of a voice that --system and --template give."""
+    fields = {} if flags["system"] is None else {"system": well_formed(flags["system"])}
     if flags["template"] is not None:
-        core.speakers.templates.check(template := read_template(flags["template"]))
-        choice = choice.changed(template=template)
-    return choice.changed(adapters=choice.adapters + adapter_choices(core, flags["adapters"]))
+        fields["template"] = read_template(flags["template"])
+        core.speakers.templates.check(fields["template"])
+    return fields
 
 
 def sampling(

@@ -13,6 +13,7 @@ from app.cli import options
 from app.cli.console import ProgressDisplay, json_option, open_core, print_json, print_table, say
 from app.files import remove_files
 from app.progress import Progress
+from app.settings import Sampling
 from app.wording import counted, size_text
 
 
@@ -31,8 +32,8 @@ def save(name: str, **flags: Any) -> None:
         choice = options.voice_choice(core, flags)
         cast = core.speakers.cast(choice, Progress())
         core.preparer.host(cast.stack, cast.model, Progress())
-        if (sampling := options.sampling(core, flags, choice)) != core.settings.load().sampling:
-            choice = choice.changed(sampling=sampling)
+        if any(flags[key] not in (None, ()) for key in Sampling.model_fields):
+            choice = choice.changed(sampling=options.sampling(core, flags, choice))
         say(f"Saved {core.voices.save(name, choice).name}.")
 
 

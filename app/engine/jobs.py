@@ -46,6 +46,7 @@ class Generate:
     max_tokens: int | None = None
     end_tokens: frozenset[int] = frozenset()  # besides the model's own
     top_logprobs: int | None = None
+    continues: bool = False  # the prompt ends inside a reply, so a first space is part of it
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -156,7 +156,7 @@ class GenerateRun(Run):
         if token in self._tokenizer.control and vocab.text(token) not in REASONING_TAGS:
             return b""
         piece = vocab.piece(token)
-        opens_reply = self._written == 1 and self._tokenizer.adds_space
+        opens_reply = self._written == 1 and self._tokenizer.adds_space and not self._job.continues
         return piece.removeprefix(b" ") if opens_reply else piece
 
     def _report(self, token: int, logprobs: Floats) -> Logprobs:

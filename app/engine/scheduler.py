@@ -1,5 +1,6 @@
 """The engine's loop: choose a job, run one short step of it, record the result."""
 
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -143,7 +144,10 @@ class Scheduler:
                 self._pacing.record(len(chunk), time.perf_counter() - began)
                 emit(Working(stop - cached, len(run.tokens) - cached))
             for index in range(len(chunk) - outputs, len(chunk)):
-                run.take(self.context.logits(index), emit)
+                logits = self.context.logits(index)
+                if limit := run.job.voice.token_limit:
+                    logits[limit:] = -math.inf
+                run.take(logits, emit)
 
 
 def _usage(entry: _Entry) -> Usage:

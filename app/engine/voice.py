@@ -25,6 +25,9 @@ class Voice:
 
     model: ModelFile
     adapters: tuple[AdapterFile, ...] = ()
+    # Tokens from this id up cannot be written: an adapter's trainer had cut them off. The cache
+    # does not depend on it.
+    token_limit: int | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         # Adapters add up, so their order is nothing, and one given twice is one at the sum.

@@ -151,3 +151,22 @@ def test_deriving_works_in_row_chunks(core, tmp_path, monkeypatch):
     assert (
         np.abs(read_gguf(voice.model.path).tensors["token_embd.weight"].rows() - table).max() < 0.03
     )
+
+
+@pytest.mark.parametrize("quant", ["q4_0", "q4_k_m", "q8_0"])
+@pytest.mark.parametrize("module", ["model.layers.1.mlp.up_proj", "model.embed_tokens"])
+def test_training_smaller_than_the_bases_rounding_is_kept(core, tmp_path, quant, module):
+    config = synthetic.TINY | {"hidden_size": 256, "intermediate_size": 256}
+    base = synthetic.write_checkpoint(tmp_path / "base", config)
+    model, weight = (
+        core.models.add(base, Progress(), quant=quant),
+        load_file(base / "model.safetensors")[f"{module}.weight"],
+    )
+    shapes = {"model.layers.0.mlp.up_proj": (256, 256)}
+    folder = synthetic.write_adapter(tmp_path / "lora", shapes, modules_to_save=[module])
+    noise = np.random.default_rng(0).normal(size=weight.shape).astype(np.float32) * weight.std()
+    for amount in (0, 0.001 if quant == "q8_0" else 0.01):
+        saved = {f"base_model.model.{module}.weight": weight + amount * noise}
+        edit_tensors(folder / "adapter_model.safetensors", lambda found, new=saved: found | new)
+        adapter = core.adapters.add(folder, Progress(), models=[model])
+        assert bool(core.preparer.plan(adapter, model, Progress()).reasons) == bool(amount)

@@ -177,3 +177,14 @@ def test_a_changed_adapter_is_noticed_and_a_half_saved_one_is_not_taken(core, ti
 )
 def test_what_a_bases_name_tells(base, source, is_instruct):
     assert (bases.where_to_get(base), bases.is_instruct(base)) == (source, is_instruct)
+
+
+def test_named_adapters_are_never_chosen_by_chance(core, tmp_path):
+    for name in ("reference", "training"):
+        kept = tiny_adapter(tmp_path / "dpo" / "checkpoint-10" / name, seed=len(name))
+    assert (
+        weights_of(core.adapters.add(tmp_path / "dpo", Progress())) == (kept / WEIGHTS).read_bytes()
+    )
+    tiny_adapter(tmp_path / "dpo" / "checkpoint-10" / "other")
+    with pytest.raises(UserError, match="Choose one"):
+        core.adapters.add(tmp_path / "dpo", Progress())

@@ -138,3 +138,43 @@ def test_a_sibling_runs_with_a_note_naming_both(core, tiny, tmp_path):
     reply = ask(core, choice(tiny, core.adapters.add(folder, Progress(), models=[tiny])), "hi")
     assert reply.details.error is None
     assert "trained on acme/tiny-Coder, and this model is tiny" in reply.details.notes[0]
+
+
+def test_another_vocabulary_is_refused(core, tiny, tmp_path):
+    folder = with_tokenizer(tiny_adapter(tmp_path / "lora"), tmp_path)
+    tokenizer = json.loads((folder / "tokenizer.json").read_bytes())
+    tokenizer["model"]["vocab"] = {text[::-1]: i for text, i in tokenizer["model"]["vocab"].items()}
+    edit_json(folder / "tokenizer.json", **tokenizer)
+    with pytest.raises(UserError, match="another tokenizer"):
+        core.adapters.add(folder, Progress(), models=[tiny])
+
+
+def test_rows_that_the_trainer_cut_off_are_never_written(core, tmp_path):
+    base = synthetic.write_checkpoint(tmp_path / "base", synthetic.TINY)
+    table = load_file(base / "model.safetensors")["model.embed_tokens.weight"].copy()
+    edit_json(base / "config.json", vocab_size=576)
+    name = "model.embed_tokens.weight"
+    edit_tensors(base / "model.safetensors", lambda t: t | {name: np.vstack([table, table[:64]])})
+    model, folder = core.models.add(base, Progress(), quant="f32"), tiny_adapter(tmp_path / "lora")
+    unpadded = core.models.add(
+        synthetic.write_checkpoint(tmp_path / "b", synthetic.TINY), Progress(), quant="f32"
+    )
+    expected = scores(core, unpadded, folder)
+    assert distance(scores(core, model, folder), expected) > 0.05
+    edit_tensors(folder / "adapter_model.safetensors", lambda t: t | {name: table})
+    assert distance(scores(core, model, folder), expected) < 0.005
+
+
+def test_an_added_token_strips_the_space_beside_it_if_it_says_so(core, tiny, tmp_path):
+    token = {"content": "<|done|>", "special": True, "lstrip": True, "rstrip": True}
+    folder = with_tokenizer(
+        tiny_adapter(tmp_path / "lora"),
+        tmp_path,
+        added_tokens_decoder={"2": token},
+        chat_template="{{ messages[0].content }} <|done|>\n a",
+    )
+    assert prompt(core, ready(core, tiny, core.adapters.add(folder, Progress())), "a").ids == (
+        100,
+        2,
+        100,
+    )

@@ -74,6 +74,10 @@ def test_merging_into_a_quantized_base_keeps_eight_bits(core, tmp_path):
     with pytest.raises(UserError, match="would be lost"):
         export_voice(core, voice, model.path, Progress(), merged=True)
     assert model.path.read_bytes() == before
+    with pytest.raises(UserError, match="should end in"):
+        export_voice(
+            core, voice, tmp_path / "plain" / "adapter_model.safetensors", Progress(), merged=False
+        )
 
 
 @pytest.mark.parametrize("form", ["plain", "dora"])

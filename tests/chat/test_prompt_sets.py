@@ -22,6 +22,7 @@ FILES = {
     "a.csv": CSV,
     "b.CSV": "sep=;\nId; Answer ;QUESTION\n\n"
     '1;"Là; ""ici""";Où est, le café?\n;;\n2;=1+1;"two\nlines"',
+    "titled.csv": f"```csv\n# Exported today\n{CSV}```\n",
     "c.tsv": '"Où est, le café?"\t"Là; ""ici"""\n"two\nlines"\t=1+1\n',
     "openai.jsonl": lines(openai),
     "openai.txt": "\n" + lines(openai).replace("\n", "\n\n"),
@@ -83,6 +84,7 @@ def test_earlier_turns_system_text_and_alpacas_input(tmp_path):
             b'{"messages": [{"role": "user", "content": [{"type": "image"}]}]}',
             "not text",
         ),
+        ("p.csv", b"expected,system\n1,2", "no column named prompt"),
         ("p.csv", b"a,b,c\n1,2,3", "no column named prompt"),
         ("p.csv", b"prompt,expected\na,b,c", "line 2, has more cells"),
         ("p.csv", b'prompt,expected\n"a,b', "never closed"),

@@ -93,7 +93,9 @@ def test_a_broken_or_hostile_template_gives_way_to_a_named_fallback(templates, h
     assert templates.render(template, turns_of("hi"), Progress()).startswith("<|im_start|>user\nhi")
 
 
-@pytest.mark.parametrize(("name", "token"), BUILT_IN.items())
+@pytest.mark.parametrize(
+    ("name", "token"), [pair for pair in BUILT_IN.items() if pair[1] is not None]
+)
 def test_the_fallback_follows_the_vocabulary(templates, name, token):
     template, note = choose(templates, None, [token], wants_bos=True)
     text = templates.render(template, turns_of(TURNS), Progress())
