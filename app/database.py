@@ -13,6 +13,7 @@ from filelock import FileLock
 
 from app.errors import UserError
 from app.paths import RESOURCES
+from app.words import spaced
 
 
 def new_id() -> str:
@@ -34,6 +35,7 @@ class Database:
             path, timeout=30, isolation_level=None, check_same_thread=False
         )
         self._connection.row_factory = sqlite3.Row
+        self._connection.create_function("spaced", 1, spaced, deterministic=True)
         try:
             # Switching to WAL ignores the busy timeout, so two first launches must take turns.
             with FileLock(path.with_suffix(".lock")):

@@ -19,7 +19,7 @@ _LFS_POINTER = b"version https://git-lfs"
 _HIGH_BYTES = re.compile(rb"[\x80-\xff]+")
 _CODE_PAGES = [
     *("gb18030", "big5", "cp932", "euc_jp", "cp949"),
-    *("cp1251", "koi8_r", "cp1253", "cp1255", "cp1256", "cp874", "cp1252"),
+    *("cp1251", "cp1253", "cp1255", "cp1256", "cp874", "cp1252"),
 ]
 
 
@@ -85,7 +85,9 @@ def _code_page(data: bytes, name: str) -> str:
 
 def decode_text(data: bytes, name: str) -> str:
     """Return the same text whatever the byte-order mark, Unicode encoding and line endings."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encoding = "utf-32"
+    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         encoding = "utf-16"
     elif b"\0" in data[:2]:
         encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"

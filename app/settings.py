@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from app.errors import UserError
 from app.files import read_json, replacing
+from app.wording import well_formed
 
 Auto = Literal["auto"]
 
@@ -32,6 +33,8 @@ class _Section(BaseModel):
 
 
 def _tidy(value: object) -> object:
+    if isinstance(value, tuple):
+        return tuple(well_formed(item) if isinstance(item, str) else item for item in value)
     return value.strip().lower() if isinstance(value, str) else value
 
 
@@ -77,6 +80,7 @@ class Settings(_Section):
     engine: EngineSettings = EngineSettings()
     sampling: Sampling = Sampling()
     theme: Literal["system", "light", "dark"] = "system"
+    text_size: int = Field(default=15, ge=10, le=32)  # of messages, in pixels
 
 
 class SettingsFile:

@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -9,12 +10,17 @@ from app.chat.turns import Turn
 from app.errors import UserError
 
 _USUAL_REPLY = 1024
+LONGEST_TOKENS = 10  # No ordinary text has as many characters for each token.
 
 
 @dataclass(frozen=True)
 class Prompt:
     text: str
     ids: tuple[int, ...]
+
+
+def room_for_prompt(context: int, max_tokens: int | None) -> int:
+    return context - min(max_tokens or min(_USUAL_REPLY, context // 4), context // 2)
 
 
 def fit_to_context(
@@ -29,15 +35,21 @@ def fit_to_context(
     """
     system = [turn for turn in turns[:1] if turn.role == "system"]
     dialogue = turns[len(system) :]
-    room = context - min(max_tokens or min(_USUAL_REPLY, context // 4), context // 2)
+    room = room_for_prompt(context, max_tokens)
 
     @functools.cache
     def without(count: int) -> Prompt:
         return build([*system, *dialogue[count:]])
 
     cuts = [0, *(i for i, turn in enumerate(dialogue) if i and turn.role == "user")]
+    # A long history is never rendered whole, if its end alone is too much.
+    from_end = itertools.accumulate(len(turn.content) for turn in reversed(dialogue))
+    beyond = sum(length > LONGEST_TOKENS * context for length in from_end)
+    likely = bisect.bisect_right(cuts, beyond) - 1
+    if len(without(cuts[likely]).ids) > room:
+        cuts = cuts[min(likely + 1, len(cuts) - 1) :]
     cut = 0
-    if len(without(0).ids) > room:
+    if cuts[0] or len(without(0).ids) > room:
         first = bisect.bisect_left(cuts, True, key=lambda count: len(without(count).ids) <= room)
         cut = cuts[min(first, len(cuts) - 1)]
     if (needed := len(without(cut).ids)) >= context:

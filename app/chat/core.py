@@ -1,15 +1,18 @@
 """Everything that a front needs, opened on one data folder."""
 
+import functools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from app.adapters.entry import Adapter
 from app.adapters.library import AdapterLibrary
 from app.adapters.preparer import Preparer
+from app.chat.drafts import DraftStore
 from app.chat.records import Message, VoiceChoice
 from app.chat.reply import Reply, Request, Writer
+from app.chat.search import Search
 from app.chat.shading import Shader
 from app.chat.speaker import Speakers
 from app.chat.store import ConversationStore
@@ -22,6 +25,9 @@ from app.models.library import Model, ModelLibrary
 from app.paths import RESOURCES, Paths
 from app.progress import Progress
 from app.settings import SettingsFile
+
+if TYPE_CHECKING:
+    from app.chat.transfer.service import Transfer
 
 _SAVE_EVERY_SECONDS = 0.5
 _TOUR_ADAPTERS = ("pirate", "json", "shout")
@@ -42,15 +48,23 @@ class Core:
         self.adapters = AdapterLibrary(self._database, paths, self.models, self.preparer)
         self.voices = VoiceStore(self._database)
         self.conversations = ConversationStore(self._database)
+        self.drafts = DraftStore(self._database)
+        self.search = Search(self._database)
         self.engine = Engine()
         self.speakers = Speakers(self.models, self.adapters, self.preparer, self.engine)
         self.writer = Writer(self.speakers, self.engine)
         self.shader = Shader(self.speakers, self.engine)
 
+    @functools.cached_property
+    def transfer(self) -> "Transfer":
+        from app.chat.transfer.service import Transfer  # Seldom needed, so kept out of the launch.
+
+        return Transfer(self._database, self.conversations)
+
     def request(self, history: Sequence[Message], voice: VoiceChoice) -> Request:
         """Freeze a branch of a conversation, with the settings as they are now."""
         settings = self.settings.load()
-        turns = tuple(Turn(m.role, m.content) for m in history if is_in_prompt(m))
+        turns = tuple(Turn(m.role, m.for_model) for m in history if is_in_prompt(m))
         sampling = voice.sampling or settings.sampling
         return Request(turns, voice, settings.engine.with_environment(), sampling)
 
@@ -62,10 +76,13 @@ class Core:
         on_change: Callable[[Message], None],
     ) -> Message:
         """Write a reply into a stored message, saving as it goes so that a crash loses little."""
-        saved_at = 0.0
+        saved_at, has_prompt = 0.0, False
 
         def record(reply: Reply) -> None:
-            nonlocal message, saved_at
+            nonlocal message, saved_at, has_prompt
+            if reply.prompt is not None and not has_prompt:
+                has_prompt = True
+                self.conversations.save_prompt(message.id, reply.prompt)
             message = replace(
                 message, content=reply.content, reasoning=reply.reasoning, details=reply.details
             )

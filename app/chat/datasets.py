@@ -16,7 +16,7 @@ _ROLES = {
 }
 _DIALOGUES = ("messages", "conversations", "conversation")
 PROMPT_KEYS = ("instruction", "prompt", "question", "user", "query", "input", "text")
-_REPLY_KEYS = (
+REPLY_KEYS = (
     *("expected", "output", "response", "completion", "answer", "reply", "assistant", "target"),
     *("expected reply", "expected_reply", "expected_output", "reference", "chosen"),
 )
@@ -89,7 +89,9 @@ def read_record(value: Any, where: str) -> Record:
             Turn(r, _text(t, where)) for r, t in zip(("user", "assistant"), texts, strict=False)
         ]
     turns += _turns(fields[key], "user", where)
-    reply: Any = next((fields[name] for name in _REPLY_KEYS if fields.get(name, "") != ""), [])
+    if key == "input" and "instruction" in {str(name).lower() for name in value}:
+        raise UserError(f"{where} has an input and no instruction. Give it one, or delete it.")
+    reply: Any = next((fields[name] for name in REPLY_KEYS if fields.get(name, "") != ""), [])
     extra = fields.get("input", fields.get("context", "")) if key == "instruction" else ""
     has_user = any(turn.role == "user" for turn in turns)
     extra = _text(extra, where) if has_user else ""

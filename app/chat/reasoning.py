@@ -1,19 +1,26 @@
 """Telling a model's reasoning from its answer, as the reply streams."""
 
+from collections.abc import Container
+
 from app.engine.text_stream import undecided_tail
 
 TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+Begun = tuple[str, str]  # the reasoning and the answer of a reply so far
 
 
 class ReasoningParser:
     """Reasoning counts only at the start of a reply, which the prompt itself may have opened."""
 
-    def __init__(self, prompt: str) -> None:
+    def __init__(self, prompt: str, begun: Begun | None = None) -> None:
         tail = prompt.rstrip()
         self._closer = next((close for open_, close in TAGS if tail.endswith(open_)), None)
         self._undecided = self._closer is None
         self._trimming = self._closer is not None
         self._held = ""
+        if begun and any(begun):
+            last = max(TAGS, key=lambda pair: prompt.rfind(pair[0]))
+            self._closer = None if begun[1] else last[1]
+            self._undecided = self._trimming = False
 
     def feed(self, text: str) -> tuple[str, str]:
         """Return the (reasoning, answer) that `text` adds."""
@@ -55,3 +62,13 @@ class ReasoningParser:
         if self._trimming:
             self._held = self._held.lstrip()
             self._trimming = not self._held
+
+
+def reopened(prompt: str, reasoning: str, answer: str, tokens: Container[str]) -> str:
+    """Write the start of a reply again as the model wrote it, for the model to go on from."""
+    opened = next((pair for pair in TAGS if prompt.rstrip().endswith(pair[0])), None)
+    opener, closer = opened or next((pair for pair in TAGS if pair[0] in tokens), TAGS[0])
+    if not (reasoning or opened):
+        return answer
+    start = reasoning if opened else f"{opener}\n{reasoning}"
+    return f"{start}\n{closer}\n\n{answer}" if answer else start

@@ -1,9 +1,10 @@
 """The values that are stored with conversations. Fields may be added, with defaults."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, TypeAdapter
 
 from app.engine.events import Reason, Usage
 from app.settings import Sampling
@@ -59,12 +60,75 @@ def adapter_label(name: str, strength: float) -> str:
 class ReplyDetails(_Record):
     voice: VoiceUsed = VoiceUsed()
     # A reply that is still "writing" when nobody is writing it was cut off by a crash.
-    ending: Literal["writing", "cancelled", "failed"] | Reason = "writing"
+    ending: Literal["writing", "cancelled", "failed", "edited", "imported"] | Reason = "writing"
     error: str | None = None
     usage: Usage = Usage()
     left_out: int = 0  # how many of the oldest turns did not fit in the context
     notes: tuple[str, ...] = ()
     tokens: tuple[int, ...] = ()  # as they were sampled, kept for shading if an adapter spoke
+
+
+class Passage(_Record):
+    text: str
+    page: int | None = None
+    lines: tuple[int, int] | None = None  # for a passage of a file that has no pages
+
+    @property
+    def place(self) -> str:
+        return (
+            f"page {self.page}"
+            if self.page
+            else "lines {}–{}".format(*self.lines)
+            if self.lines
+            else ""
+        )
+
+
+class Attachment(_Record):
+    name: str
+    passages: tuple[Passage, ...]
+    # In a message, `passages` are then only the most relevant. In a draft, they are to be chosen.
+    is_excerpt: bool = False
+
+    @property
+    def places(self) -> str:
+        """Say where the passages are from, as in "pages 2, 7–9"."""
+        pages = sorted({passage.page for passage in self.passages if passage.page})
+        runs = (
+            [page for _, page in run] for _, run in groupby(enumerate(pages), lambda p: p[1] - p[0])
+        )
+        spans = [(run[0], run[-1]) for run in runs]
+        for first, last in (passage.lines for passage in self.passages if passage.lines):
+            joins = bool(spans) and first <= spans[-1][1] + 2
+            spans.append((spans.pop()[0] if joins else first, last))
+        listed = ", ".join(str(a) if a == b else f"{a}–{b}" for a, b in spans)
+        return (
+            f"{'lines' if not pages else 'pages' if len(pages) > 1 else 'page'} {listed}"
+            if spans
+            else ""
+        )
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} · {self.places}" if self.is_excerpt and self.places else self.name
+
+    @property
+    def for_model(self) -> str:
+        parts = (f"[{p.place}]\n{p.text}" if p.place else p.text for p in self.passages)
+        what = "Passages from the file" if self.is_excerpt else "The file"
+        return f"{what} {self.name}:\n<file>\n" + "\n\n".join(parts) + "\n</file>\n\n"
+
+
+ATTACHMENTS = TypeAdapter(tuple[Attachment, ...], config=ConfigDict(defer_build=True))
+
+
+class Draft(_Record):
+    text: str = ""
+    attachments: tuple[Attachment, ...] = ()
+
+    @property
+    def for_model(self) -> str:
+        return "".join(attachment.for_model for attachment in self.attachments) + self.text
 
 
 @dataclass(frozen=True)
@@ -75,6 +139,13 @@ class Message:
     content: str
     reasoning: str = ""
     details: ReplyDetails | None = None
+    attachments: tuple[Attachment, ...] = ()
+    depth: int = 0  # how many messages stand before it
+    created_at: float = field(default=0, compare=False)
+
+    @property
+    def for_model(self) -> str:
+        return "".join(attachment.for_model for attachment in self.attachments) + self.content
 
 
 @dataclass(frozen=True)
@@ -84,3 +155,6 @@ class Conversation:
     voice: VoiceChoice
     leaf_id: str | None
     updated_at: float
+    pinned: bool = False
+    folder: str = ""
+    created_at: float = field(default=0, compare=False)

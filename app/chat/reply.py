@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from app.chat.budget import fit_to_context
-from app.chat.reasoning import ReasoningParser
+from app.chat.budget import Prompt, fit_to_context
+from app.chat.reasoning import Begun, ReasoningParser
 from app.chat.records import ReplyDetails, VoiceChoice
-from app.chat.speaker import Speakers
-from app.chat.turns import Turn
+from app.chat.speaker import Speaker, Speakers
+from app.chat.turns import Turn, without_oldest
 from app.engine.client import Engine
-from app.engine.events import Failed, Finished, Logprobs, Stopped, Text, Working
+from app.engine.events import Failed, Finished, Logprobs, Stopped, Text, Usage, Working
 from app.engine.jobs import Generate, Tokens
 from app.errors import Cancelled, explain
 from app.progress import Progress
@@ -25,6 +25,7 @@ class Request:
     engine: EngineSettings
     sampling: Sampling
     top_logprobs: int | None = None
+    begun: Begun | None = None  # a reply to go on with
 
 
 @dataclass
@@ -35,6 +36,7 @@ class Reply:
     reasoning: str = ""
     details: ReplyDetails = field(default_factory=ReplyDetails)
     logprobs: list[Logprobs] = field(default_factory=list)
+    prompt: str | None = None
 
     def note(self, **details: Any) -> None:
         self.details = self.details.changed(**details)
@@ -55,7 +57,8 @@ class Writer:
         progress: Progress,
         on_change: Callable[[Reply], None] = lambda reply: None,
     ) -> Reply:
-        reply = Reply()
+        reasoning, content = request.begun or ("", "")
+        reply = Reply(content, reasoning)
         try:
             self._write(request, reply, progress, on_change)
         except Cancelled:
@@ -77,11 +80,12 @@ class Writer:
             changed(reply)
         progress.check()
         speaker = self._speakers.ready(cast, request.engine, progress)
-        build = partial(self._speakers.prompt, speaker, progress=progress)
+        build = partial(self._speakers.prompt, speaker, progress=progress, begun=request.begun)
         context, sampling = speaker.loaded.context, request.sampling
         turns = speaker.with_system(request.turns)
         prompt, left_out = fit_to_context(turns, context, sampling.max_tokens, build)
-        reply.note(left_out=left_out, notes=speaker.notes)
+        reply.prompt = prompt.text
+        reply.note(left_out=left_out, notes=speaker.notes, usage=Usage(len(prompt.ids)))
         changed(reply)
 
         options = sampling.model_dump()
@@ -91,15 +95,17 @@ class Writer:
             prompt=(Tokens(prompt.ids),),
             end_tokens=speaker.end_tokens,
             top_logprobs=request.top_logprobs,
+            continues=request.begun is not None,
             **options,
         )
-        parser, tokens = ReasoningParser(prompt.text), list[int]()
+        parser, tokens = ReasoningParser(prompt.text, request.begun), list[int]()
         for event in self._engine.run(job, progress):
             match event:
                 case Working(done, total):
                     progress.report("Reading the conversation", done, total)
                 case Text(text, logprobs, ids):
                     tokens += ids
+                    reply.note(usage=Usage(len(prompt.ids), completion_tokens=len(tokens)))
                     reply.logprobs += filter(None, [logprobs])
                     reply.add(*parser.feed(text))
                     changed(reply)
@@ -110,5 +116,16 @@ class Writer:
                 case Failed(message, usage):
                     reply.note(ending="failed", error=message, usage=usage)
         reply.add(*parser.flush())
-        reply.note(tokens=tuple(tokens) if cast.active else ())
+        if cast.active:
+            start = self._begun_tokens(speaker, turns, left_out, prompt) if request.begun else ()
+            reply.note(tokens=() if start is None else (*start, *tokens))
         changed(reply)
+
+    def _begun_tokens(
+        self, speaker: Speaker, turns: list[Turn], left_out: int, prompt: Prompt
+    ) -> tuple[int, ...] | None:
+        """Return the part of a continued reply that was in its prompt, if it can be told apart."""
+        if self._engine.loaded is None:
+            return None
+        bare = self._speakers.prompt(speaker, without_oldest(turns, left_out), Progress()).ids
+        return prompt.ids[len(bare) :] if prompt.ids[: len(bare)] == bare else None

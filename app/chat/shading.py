@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from app.chat.records import ReplyDetails
 from app.chat.speaker import Speaker, Speakers
-from app.chat.turns import Turn
+from app.chat.turns import Turn, without_oldest
 from app.engine.client import Engine
 from app.engine.jobs import Tokenize
 from app.errors import UserError
@@ -40,8 +40,7 @@ class Shader:
             raise UserError("No adapter wrote this reply, so there is nothing to compare.")
         cast = self._speakers.cast_again(reply.voice)
         adapted = self._speakers.ready(cast, settings, progress)
-        system = [turn for turn in turns[:1] if turn.role == "system"]
-        seen = adapted.with_system([*system, *turns[len(system) + reply.left_out :]])
+        seen = adapted.with_system(without_oldest(turns, reply.left_out))
         prompt = self._speakers.prompt(adapted, seen, progress).ids
         scores = self._engine.score(adapted.voice, prompt, reply.tokens, progress)
         ids = sorted({*prompt, *reply.tokens})

@@ -8,6 +8,7 @@ from app.adapters.preparer import Preparer
 from app.chat.budget import Prompt
 from app.chat.cast import Cast
 from app.chat.markers import Markers
+from app.chat.reasoning import Begun, reopened
 from app.chat.records import VoiceChoice, VoiceUsed
 from app.chat.templates import Template, Templates
 from app.chat.turns import Turn
@@ -54,8 +55,8 @@ class Speakers:
             raise UserError("This conversation's model is not in the library. Choose a model.")
         return self._models.current(model)
 
-    def cast(self, choice: VoiceChoice, progress: Progress) -> Cast:
-        """Look a voice up, with each adapter as its files are now."""
+    def cast(self, choice: VoiceChoice, progress: Progress, *, follow: bool = True) -> Cast:
+        """Look a voice up. With `follow`, each adapter is refreshed if its files have changed."""
         model, stack, notes = self._model(choice.model_id), [], list[str]()
         for chosen in choice.adapters:
             if (adapter := self._adapters.get(chosen.id)) is None:
@@ -63,7 +64,9 @@ class Speakers:
                     "This conversation's adapter is no longer in the library. "
                     "Choose another, or None."
                 )
-            adapter, note = self._adapters.refreshed(adapter, progress)
+            adapter, note = (
+                self._adapters.refreshed(adapter, progress) if follow else (adapter, None)
+            )
             stack.append((adapter, chosen.strength))
             notes += filter(None, [note])
         return Cast(model, tuple(stack), choice.system, choice.template, tuple(notes))
@@ -88,9 +91,19 @@ class Speakers:
         return None
 
     def ready(self, cast: Cast, settings: EngineSettings, progress: Progress) -> Speaker:
+        voice = self._preparer.voice(cast.stack, cast.model, progress)
+        loaded = self._engine.load(voice.model, settings, progress, self._adapter_room(cast.model))
+        return self._speaker(cast, voice, loaded, progress)
+
+    def for_counting(self, cast: Cast, progress: Progress) -> Speaker | None:
+        """Return a speaker that can make prompts and not speak, if its base is the one loaded."""
+        base, loaded = self._engine.model, self._engine.loaded
+        if base and loaded and base.path == self._preparer.base_path(cast.active, cast.model):
+            return self._speaker(cast, Voice(base), loaded, progress)
+        return None
+
+    def _speaker(self, cast: Cast, voice: Voice, loaded: Loaded, progress: Progress) -> Speaker:
         model, dialect = cast.model, cast.dialect
-        voice = self._preparer.voice(cast.stack, model, progress)
-        loaded = self._engine.load(voice.model, settings, progress, self._adapter_room(model))
         candidates = [
             ("the chosen template", cast.own_template),
             ("the adapter's chat template", cast.adapter_template),
@@ -117,10 +130,21 @@ class Speakers:
         return sum(sorted(adapter.facts.engine_bytes for adapter in fitting)[-2:])
 
     def prompt(
-        self, speaker: Speaker, turns: Sequence[Turn], progress: Progress, *, closed: bool = False
+        self,
+        speaker: Speaker,
+        turns: Sequence[Turn],
+        progress: Progress,
+        *,
+        closed: bool = False,
+        begun: Begun | None = None,
     ) -> Prompt:
-        """With `closed`, the last turn ends the text, and no reply is opened after it."""
-        guarded, undo = speaker.markers.guard(turns)
+        """With `closed`, no reply is opened after the last turn. `begun` starts the reply."""
+        reasoning, content = begun or ("", "")
+        (*guarded, thought, said), undo = speaker.markers.guard(
+            [*turns, Turn("", reasoning), Turn("", content)]
+        )
         text = self.templates.render(speaker.template, guarded, progress, closed=closed)
+        if begun:
+            text += reopened(text, thought.content, said.content, speaker.markers.ids)
         ids = self._engine.tokenize(speaker.markers.split(text, undo), progress)
         return Prompt(text.translate(undo), ids)

@@ -1,27 +1,44 @@
 """Conversations in the database, each a tree of messages with one branch on show."""
 
+import re
 import sqlite3
 import textwrap
 import time
+import zlib
+from collections.abc import Sequence
 
-from app.chat.records import Conversation, Message, ReplyDetails, VoiceChoice
+from app.chat.records import (
+    ATTACHMENTS,
+    Attachment,
+    Conversation,
+    Message,
+    ReplyDetails,
+    VoiceChoice,
+)
 from app.database import Database, new_id
 from app.errors import UserError
 from app.wording import well_formed
 
 _TITLE_LENGTH = 60
+_MARKUP = re.compile(r"^\s*(?:```\w*|#+ |> |[-*] )|\*\*|`", re.MULTILINE)
 _BRANCH = """
     WITH RECURSIVE branch AS (
-        SELECT *, 0 AS height FROM messages WHERE id = ?
+        SELECT * FROM messages WHERE id = ?
         UNION ALL
-        SELECT messages.*, height + 1 FROM messages JOIN branch ON messages.id = branch.parent_id
+        SELECT messages.* FROM messages JOIN branch ON messages.id = branch.parent_id LIMIT ?
     )
-    SELECT * FROM branch ORDER BY height DESC
+    SELECT * FROM branch
 """
+_SUBTREE = """
+    WITH RECURSIVE subtree (id) AS (
+        VALUES (?) UNION ALL SELECT messages.id FROM messages JOIN subtree ON parent_id = subtree.id
+    )
+"""
+_KEPT = "SELECT * FROM conversations WHERE deleted_at IS NULL"
 
 
 def title_from(text: str) -> str:
-    line = " ".join(text[: 4 * _TITLE_LENGTH].split())
+    line = " ".join(_MARKUP.sub("", text[: 4 * _TITLE_LENGTH]).split())
     lines = textwrap.wrap(line, _TITLE_LENGTH) or ["New conversation"]
     return lines[0] + ("…" if len(lines) > 1 else "")
 
@@ -30,25 +47,46 @@ class ConversationStore:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def all(self) -> list[Conversation]:
+    def all(self, limit: int = -1) -> list[Conversation]:
         """Return the conversations, the most recently used first."""
-        rows = self._database.rows("SELECT * FROM conversations ORDER BY updated_at DESC")
-        return [_conversation(row) for row in rows]
+        rows = self._database.rows(f"{_KEPT} ORDER BY updated_at DESC LIMIT ?", limit)
+        return list(map(_conversation, rows))
+
+    def pinned(self) -> list[Conversation]:
+        rows = self._database.rows(f"{_KEPT} AND pinned = 1")
+        return sorted(map(_conversation, rows), key=lambda conversation: -conversation.updated_at)
+
+    def in_folder(self, folder: str, limit: int = -1) -> list[Conversation]:
+        """Return those that are not pinned. The folder "" holds those that are in none."""
+        query = f"{_KEPT} AND pinned = 0 AND folder = ? ORDER BY updated_at DESC LIMIT ?"
+        return list(map(_conversation, self._database.rows(query, folder, limit)))
+
+    def folders(self) -> list[str]:
+        """A folder exists for as long as something is in it."""
+        found = {conversation.folder for conversation in self.pinned()}
+        following = f"{_KEPT} AND pinned = 0 AND folder > ? ORDER BY folder LIMIT 1"
+        name = ""
+        while rows := self._database.rows(following, name):
+            found.add(name := rows[0]["folder"])
+        return sorted(found - {""}, key=str.casefold)
 
     def get(self, conversation_id: str | None) -> Conversation | None:
-        rows = self._database.rows("SELECT * FROM conversations WHERE id = ?", conversation_id)
+        rows = self._database.rows(f"{_KEPT} AND id = ?", conversation_id)
         return _conversation(rows[0]) if rows else None
 
     def create(self, title: str, voice: VoiceChoice) -> Conversation:
         new = Conversation(new_id(), well_formed(title), voice, None, time.time())
+        self.insert(new)
+        return new
+
+    def insert(self, new: Conversation) -> None:
         self._database.insert(
             "conversations",
-            id=new.id,
-            title=new.title,
-            voice=voice.model_dump_json(),
+            **{name: getattr(new, name) for name in ("id", "title", "leaf_id", "pinned", "folder")},
+            voice=new.voice.model_dump_json(),
+            created_at=new.created_at or new.updated_at,
             updated_at=new.updated_at,
         )
-        return new
 
     def set_voice(self, conversation_id: str, voice: VoiceChoice) -> None:
         self._database.update("conversations", conversation_id, voice=voice.model_dump_json())
@@ -56,8 +94,29 @@ class ConversationStore:
     def rename(self, conversation_id: str, title: str) -> None:
         self._database.update("conversations", conversation_id, title=well_formed(title))
 
+    def pin(self, conversation_id: str, pinned: bool) -> None:
+        self._database.update("conversations", conversation_id, pinned=pinned)
+
+    def move(self, conversation_id: str, folder: str) -> None:
+        self._database.update("conversations", conversation_id, folder=well_formed(folder))
+
+    def rename_folder(self, old: str, new: str) -> None:
+        query = "UPDATE conversations SET folder = ? WHERE folder = ?"
+        self._database.rows(query, well_formed(new), old)
+
     def delete(self, conversation_id: str) -> None:
-        self._database.rows("DELETE FROM conversations WHERE id = ?", conversation_id)
+        """Hide it until `restore` or `purge`."""
+        self._database.update("conversations", conversation_id, deleted_at=time.time())
+
+    def restore(self, conversation_id: str) -> None:
+        self._database.update("conversations", conversation_id, deleted_at=None)
+
+    def purge(self, older_than: float = 0) -> None:
+        """Remove for good what was deleted more than so many seconds ago."""
+        before = time.time() - older_than
+        for table in ("conversations", "messages"):
+            if self._database.rows(f"SELECT 1 FROM {table} WHERE deleted_at <= ? LIMIT 1", before):
+                self._database.rows(f"DELETE FROM {table} WHERE deleted_at <= ?", before)
 
     def append(
         self,
@@ -67,25 +126,42 @@ class ConversationStore:
         content: str,
         details: ReplyDetails | None = None,
         *,
+        reasoning: str = "",
+        attachments: Sequence[Attachment] = (),
         show: bool = True,
     ) -> Message:
         """Add a message, and show its branch. Under a parent with children, it is a new branch."""
-        message = Message(new_id(), parent_id, role, well_formed(content), details=details)
         with self._database.transaction():
             if self.get(conversation_id) is None:
                 raise UserError("This conversation has been deleted. Start a new one.")
-            self._database.insert(
-                "messages",
-                id=message.id,
-                conversation_id=conversation_id,
-                parent_id=parent_id,
-                role=role,
-                content=message.content,
-                details=details and details.model_dump_json(),
+            depth = next((parent.depth + 1 for parent in self.branch(parent_id, 1)), 0)
+            message = Message(
+                new_id(),
+                parent_id,
+                role,
+                well_formed(content),
+                reasoning,
+                details,
+                tuple(attachments),
+                depth,
             )
+            self.insert_message(conversation_id, message)
             shown = {"leaf_id": message.id} if show else {}
             self._database.update("conversations", conversation_id, updated_at=time.time(), **shown)
         return message
+
+    def insert_message(self, conversation_id: str, message: Message) -> None:
+        plain = ("id", "parent_id", "role", "content", "reasoning", "depth")
+        self._database.insert(
+            "messages",
+            **{name: getattr(message, name) for name in plain},
+            conversation_id=conversation_id,
+            details=message.details and message.details.model_dump_json(),
+            attachments=ATTACHMENTS.dump_json(message.attachments).decode()
+            if message.attachments
+            else None,
+            created_at=message.created_at or time.time(),
+        )
 
     def save_reply(self, reply: Message) -> None:
         details = reply.details and reply.details.model_dump_json()
@@ -93,34 +169,72 @@ class ConversationStore:
             "messages", reply.id, content=reply.content, reasoning=reply.reasoning, details=details
         )
 
-    def branch(self, leaf_id: str | None) -> list[Message]:
-        """Return the messages from the root down to `leaf_id`."""
-        return [_message(row) for row in self._database.rows(_BRANCH, leaf_id)]
+    def save_prompt(self, message_id: str, prompt: str) -> None:
+        query = "REPLACE INTO prompts SELECT id, ? FROM messages WHERE id = ?"
+        self._database.rows(query, zlib.compress(well_formed(prompt).encode()), message_id)
+
+    def prompt(self, message_id: str) -> str | None:
+        rows = self._database.rows("SELECT text FROM prompts WHERE message_id = ?", message_id)
+        return zlib.decompress(rows[0]["text"]).decode() if rows else None
+
+    def branch(self, leaf_id: str | None, limit: int = -1) -> list[Message]:
+        """Return the messages from the root down to `leaf_id`, or the last `limit` of them."""
+        rows = self._database.rows(_BRANCH, leaf_id, limit)
+        return sorted(map(_message, rows), key=lambda message: message.depth)
+
+    def tree(self, conversation_id: str) -> list[Message]:
+        """Return every message, each after its parent."""
+        query = "SELECT * FROM messages WHERE conversation_id = ? AND deleted_at IS NULL"
+        return list(map(_message, self._database.rows(f"{query} ORDER BY number", conversation_id)))
+
+    def children(self, conversation_id: str, parent_id: str | None) -> list[str]:
+        """Return the ids of the alternatives at one place, the oldest first."""
+        place = "parent_id = ?" if parent_id else "parent_id IS NULL AND conversation_id = ?"
+        query = f"SELECT id FROM messages WHERE {place} AND +deleted_at IS NULL ORDER BY number"
+        return [row["id"] for row in self._database.rows(query, parent_id or conversation_id)]
 
     def siblings(self, conversation_id: str, message: Message) -> list[str]:
-        """Return the ids of a message and its alternatives, the oldest first."""
-        rows = self._database.rows(
-            "SELECT id FROM messages WHERE parent_id IS ? AND conversation_id = ? ORDER BY number",
-            message.parent_id,
-            conversation_id,
-        )
-        return [row["id"] for row in rows]
+        return self.children(conversation_id, message.parent_id)
 
-    def show_branch(self, conversation_id: str, message_id: str) -> None:
+    def show_branch(self, conversation_id: str, message_id: str | None) -> None:
         """Show the newest branch that runs through a message."""
-        newest = "SELECT id FROM messages WHERE parent_id = ? ORDER BY number DESC LIMIT 1"
-        while rows := self._database.rows(newest, message_id):
-            message_id = rows[0]["id"]
-        self._database.update("conversations", conversation_id, leaf_id=message_id)
+        while children := self.children(conversation_id, message_id):
+            message_id = children[-1]
+        self.show_leaf(conversation_id, message_id)
+
+    def show_leaf(self, conversation_id: str, leaf_id: str | None) -> None:
+        self._database.update("conversations", conversation_id, leaf_id=leaf_id)
+
+    def delete_message(self, conversation_id: str, message: Message) -> float:
+        """Hide a message and all that follows it. Return the stamp that `restore_message` takes."""
+        stamp = time.time()
+        with self._database.transaction():
+            hide = "UPDATE messages SET deleted_at = ? WHERE id IN subtree AND deleted_at IS NULL"
+            self._database.rows(_SUBTREE + hide, message.id, stamp)
+            self.show_branch(conversation_id, message.parent_id)
+        return stamp
+
+    def restore_message(self, conversation_id: str, message: Message, stamp: float) -> None:
+        with self._database.transaction():
+            show = "UPDATE messages SET deleted_at = NULL WHERE id IN subtree AND deleted_at = ?"
+            self._database.rows(_SUBTREE + show, message.id, stamp)
+            if self.branch(message.id, 1):
+                self.show_branch(conversation_id, message.id)
 
 
 def _conversation(row: sqlite3.Row) -> Conversation:
-    voice = VoiceChoice.model_validate_json(row["voice"])
-    return Conversation(row["id"], row["title"], voice, row["leaf_id"], row["updated_at"])
+    plain = ("id", "title", "leaf_id", "updated_at", "folder", "created_at")
+    return Conversation(
+        **{name: row[name] for name in plain},
+        voice=VoiceChoice.model_validate_json(row["voice"]),
+        pinned=bool(row["pinned"]),
+    )
 
 
 def _message(row: sqlite3.Row) -> Message:
-    details = ReplyDetails.model_validate_json(row["details"]) if row["details"] else None
+    plain = ("id", "parent_id", "role", "content", "reasoning", "depth", "created_at")
     return Message(
-        row["id"], row["parent_id"], row["role"], row["content"], row["reasoning"], details
+        **{name: row[name] for name in plain},
+        details=ReplyDetails.model_validate_json(row["details"]) if row["details"] else None,
+        attachments=ATTACHMENTS.validate_json(row["attachments"]) if row["attachments"] else (),
     )

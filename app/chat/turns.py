@@ -28,3 +28,9 @@ def without_system(turns: Sequence[Turn]) -> list[Turn]:
         else:
             folded.append(Turn("user", turn.content) if turn.role == "system" else turn)
     return folded
+
+
+def without_oldest(turns: Sequence[Turn], count: int) -> list[Turn]:
+    """Leave out the first turns after the system prompt."""
+    system = [turn for turn in turns[:1] if turn.role == "system"]
+    return [*system, *turns[len(system) + count :]]

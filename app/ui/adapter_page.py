@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from PySide6.QtCore import Qt, Signal
+from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QWidget
 
 from app.adapters import summary
@@ -18,7 +18,7 @@ from app.ui.fields import Paragraph, TextList
 from app.ui.notice_area import NoticeArea
 from app.ui.state.notices import sentence_for
 from app.ui.state.workspace import Workspace
-from app.ui.text_view import MarkdownView
+from app.ui.text.views import MarkdownView
 from app.ui.widgets import (
     STRETCH,
     Button,
@@ -37,8 +37,6 @@ from app.wording import size_text
 
 
 class AdapterPage(QWidget):
-    page_wanted = Signal(str)
-
     def __init__(self, workspace: Workspace) -> None:
         super().__init__()
         self._workspace = workspace
@@ -68,7 +66,9 @@ class AdapterPage(QWidget):
         ])  # fmt: skip
         card = panel("card", row(self._card_text, margins=18))
         self._card = panel("", column(10, label("Model card", "heading"), card, spacing=10))
-        back = icon_button("Back to the library", partial(self.page_wanted.emit, "library"), "left")
+        back = icon_button(
+            "Back to the library", partial(self._workspace.page_wanted.emit, "library"), "left"
+        )
         self._talk = Button("Chat with it", self._chat_with_it, "primary")
         content = column(
             *(row(back, self._title, STRETCH, self._talk), 4, self._sections, self._run),
@@ -98,7 +98,7 @@ class AdapterPage(QWidget):
     def _fill(self) -> None:
         if (adapter := self._adapter) is None:
             if self.isVisible():
-                self.page_wanted.emit("library")
+                self._workspace.page_wanted.emit("library")
             return
         models = self._preparer.fitting_models(adapter)
         self._title.setText(adapter.name)
@@ -202,7 +202,7 @@ class AdapterPage(QWidget):
 
     def _chat_with_it(self) -> None:
         if (adapter := self._adapter) and (models := self._preparer.fitting_models(adapter)):
-            self.page_wanted.emit("chat")
+            self._workspace.page_wanted.emit("chat")
             self._workspace.chat.open(None)
             self._workspace.voice.choose_adapter(adapter, models[0].id)
 
@@ -210,7 +210,7 @@ class AdapterPage(QWidget):
         if adapter := self._adapter:
             model = next(iter(self._preparer.fitting_models(adapter)), None)
             self._workspace.evaluation.set(run_source=adapter, model_id=model and model.id)
-            self.page_wanted.emit("evaluate")
+            self._workspace.page_wanted.emit("evaluate")
 
 
 def _details(adapter: Adapter) -> QWidget:

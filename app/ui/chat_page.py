@@ -1,18 +1,23 @@
 """The chat screen."""
 
 from functools import partial
+from typing import TYPE_CHECKING
 
 from PySide6.QtWidgets import QStackedWidget, QWidget
 
-from app.ui.composer import Composer
+from app.chat.records import Message
+from app.ui.composer import Composer, QueueView
+from app.ui.message_views import MessageView
 from app.ui.notice_area import NoticeArea
 from app.ui.state.library import TOUR_QUESTION
 from app.ui.state.workspace import Workspace
 from app.ui.status_line import StatusLine
 from app.ui.transcript import Transcript
 from app.ui.voice_bar import VoiceBar
-from app.ui.voice_panel import VoicePanel
 from app.ui.widgets import STRETCH, Button, Glyph, centred, column, label, panel, row
+
+if TYPE_CHECKING:
+    from app.ui.voice_panel import VoicePanel
 
 _OPENERS = (TOUR_QUESTION, "Write one line about rain.")
 
@@ -20,31 +25,49 @@ _OPENERS = (TOUR_QUESTION, "Write one line about rain.")
 class ChatPage(QWidget):
     def __init__(self, workspace: Workspace) -> None:
         super().__init__()
-        self._chat = workspace.chat
+        self._workspace, self._chat = workspace, workspace.chat
         self.voice_bar, self.transcript = (
             VoiceBar(workspace, self.toggle_panel),
             Transcript(workspace),
         )
-        self.panel = VoicePanel(workspace)
-        self.composer, self.status = Composer(self._chat), StatusLine(workspace)
+        self.panel: VoicePanel | None = None
+        self.composer, self.status = Composer(workspace), StatusLine(workspace)
         self._middle = QStackedWidget()
         self._middle.addWidget(self._empty_state())
         self._middle.addWidget(self.transcript)
-        bottom = column(NoticeArea(workspace), self.composer, self.status, margins=(0, 0, 0, 10))
+        self._middle.setMinimumSize(1, 60)
+        waiting = (NoticeArea(workspace), QueueView(workspace))
+        bottom = column(*waiting, self.composer, self.status, margins=(0, 0, 0, 10))
         conversation = column(self._middle, centred(bottom), spacing=0)
         conversation.setStretch(0, 1)
-        self.setLayout(column(self.voice_bar, row(conversation, self.panel, spacing=0), spacing=0))
-        self.panel.hide()
+        self._beside = row(conversation, spacing=0)
+        self.setLayout(column(self.voice_bar, self._beside, spacing=0))
         self.setFocusProxy(self.composer)
         self._chat.messages_changed.connect(self._refresh)
 
     def toggle_panel(self) -> None:
-        self.panel.setVisible(self.panel.isHidden())
+        if self.panel is None:
+            from app.ui.voice_panel import VoicePanel
+
+            self.panel = VoicePanel(self._workspace)
+            self._beside.addWidget(self.panel)
+            self.panel.show()
+        else:
+            self.panel.setVisible(self.panel.isHidden())
         self.voice_bar.more.setChecked(not self.panel.isHidden())
+        (self.composer if self.panel.isHidden() else self.panel.system).setFocus()
+
+    def edit(self, message: Message) -> None:
+        if message.depth not in self.transcript.views:
+            self.transcript.scroll_to(message.depth)
+        if isinstance(view := self.transcript.views.get(message.depth), MessageView):
+            view.begin_editing()
 
     def _empty_state(self) -> QWidget:
         hint = "Drop an adapter's folder on this window, or pick one from the Adapter menu."
         openers = [Button(text, partial(self._chat.send, text)) for text in _OPENERS]
+        for opener in openers:
+            opener.setMinimumWidth(60)
         content = column(
             STRETCH,
             row(Glyph("lorikeet", size=52)),

@@ -15,7 +15,7 @@ from app.ui.notice_area import NoticeArea
 from app.ui.shade_view import ShadeView
 from app.ui.state.compare import FEWEST, MOST, Lane
 from app.ui.state.workspace import Workspace
-from app.ui.text_view import MarkdownView
+from app.ui.text.views import MarkdownView
 from app.ui.voice_bar import voice_entries
 from app.ui.widgets import (
     STRETCH,
@@ -131,6 +131,7 @@ class ComparePage(QWidget):
         compare.lanes_changed.connect(self._rebuild, Qt.ConnectionType.QueuedConnection)
         compare.changed.connect(self._refresh)
         workspace.shading.changed.connect(self._refresh)
+        self._rebuild()
 
     def _run_or_stop(self) -> None:
         self.setFocus()  # A number that is still being typed counts.

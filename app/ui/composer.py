@@ -1,95 +1,128 @@
-"""Where a message is typed."""
+"""Where a message is typed, files are attached, and queued messages wait."""
 
-from PySide6.QtCore import QEvent, QObject, Qt, Signal
-from PySide6.QtGui import QKeyEvent
-from PySide6.QtWidgets import QFrame, QPlainTextEdit
+from functools import partial
+from pathlib import Path
 
-from app.ui import theme
-from app.ui.state.chat import ChatState
-from app.ui.widgets import STRETCH, Button, column, restyle, row
+from PySide6.QtCore import QEvent, QMimeData, QObject
+from PySide6.QtWidgets import QFrame, QGridLayout, QWidget
 
-_MOST_LINES = 9
+from app.chat.store import title_from
+from app.ui.chips import attachment_chip
+from app.ui.dialogs import pick_files
+from app.ui.editor import Editor
+from app.ui.state.draft import DraftState
+from app.ui.state.workspace import Workspace
+from app.ui.widgets import STRETCH, Button, clear, column, icon_button, label, panel, restyle, row
+
+_LONGEST_PASTE = 8000  # characters; more than that is a document
+_CHIPS_PER_ROW = 3
 
 
-class _Editor(QPlainTextEdit):
-    submitted = Signal()
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.setFont(theme.font(15))
+class _MessageEditor(Editor):
+    def __init__(self, draft: DraftState) -> None:
+        super().__init__("Message")
+        self._draft = draft
         self.setPlaceholderText("Message…")
-        self.setAccessibleName("Message")
-        self.setTabChangesFocus(True)
-        self.setAcceptDrops(False)  # A file dropped here is for the window.
-        self.document().documentLayout().documentSizeChanged.connect(self._fit)
-        self._fit()
 
-    def _fit(self) -> None:
-        lines = max(int(self.document().size().height()), 1)  # This layout measures in lines.
-        policy = Qt.ScrollBarPolicy
-        long = lines > _MOST_LINES
-        self.setVerticalScrollBarPolicy(
-            policy.ScrollBarAsNeeded if long else policy.ScrollBarAlwaysOff
-        )
-        self.setFixedHeight(min(lines, _MOST_LINES) * (self.fontMetrics().lineSpacing() + 1) + 11)
+    def canInsertFromMimeData(self, source: QMimeData) -> bool:
+        return source.hasUrls() or super().canInsertFromMimeData(source)
 
-    def keyPressEvent(self, event: QKeyEvent) -> None:
-        if event.key() not in (Qt.Key.Key_Return, Qt.Key.Key_Enter):
-            super().keyPressEvent(event)
-        elif event.modifiers() & Qt.KeyboardModifier.ShiftModifier:
-            self.insertPlainText("\n")
+    def insertFromMimeData(self, source: QMimeData) -> None:
+        if files := [url.toLocalFile() for url in source.urls() if url.isLocalFile()]:
+            for file in files:
+                self._draft.attach(Path(file))
+        elif len(source.text()) > _LONGEST_PASTE:
+            self._draft.attach_text("Pasted text", source.text().replace("\r\n", "\n"))
         else:
-            self.submitted.emit()
-
-    def text(self) -> str:
-        """Unlike `toPlainText`, this leaves no-break spaces as they were typed."""
-        return self.document().toRawText().replace("\u2029", "\n")
+            super().insertFromMimeData(source)
 
 
 class Composer(QFrame):
-    def __init__(self, chat: ChatState) -> None:
+    def __init__(self, workspace: Workspace) -> None:
         super().__init__()
-        self._chat = chat
-        self._drafts: dict[str | None, str] = {}
-        self._conversation_id: str | None = None
-        self.editor = _Editor()
-        self.button = Button("Send", self._act, "round", "send", icon_only=True)
+        self._chat, self._draft = workspace.chat, workspace.draft
+        self.editor, self._chips = _MessageEditor(self._draft), QGridLayout()
+        self._chips.setSpacing(6)
+        self._chips.setColumnStretch(_CHIPS_PER_ROW, 1)
+        attach = icon_button("Attach files", self.browse, "attach")
+        self._stop = Button("Stop", self._chat.stop, "round", "stop", icon_only=True)
+        self._send = Button("Send", self._draft.send, "round", "send", icon_only=True)
+        line = row(
+            column(STRETCH, attach, 2, spacing=0),
+            self.editor,
+            column(STRETCH, row(self._stop, self._send, spacing=6)),
+            spacing=4,
+        )
         self.setProperty("kind", "composer")
-        self.setLayout(row(self.editor, column(STRETCH, self.button), margins=(12, 9, 9, 9)))
+        self.setLayout(column(self._chips, line, margins=9, spacing=6))
         self.setFocusProxy(self.editor)
         self.editor.installEventFilter(self)
-        self.editor.submitted.connect(self._send)
-        self.editor.textChanged.connect(self._refresh)
-        chat.messages_changed.connect(self._swap_draft)
-        chat.reply_changed.connect(self._refresh)
-        self._refresh()
+        self.editor.submitted.connect(self._draft.send)
+        self.editor.cancelled.connect(self._chat.stop)
+        self.editor.textChanged.connect(self._typed)
+        self._draft.replaced.connect(self._show_text)
+        self._draft.attachments_changed.connect(self._show_attachments)
+        self._chat.list_changed.connect(self._refresh)
+        self._show_text()
+        self._show_attachments()
+
+    def browse(self) -> None:
+        pick_files(self, "Attach files", self._draft.attach)
 
     def eventFilter(self, watched: QObject, event: QEvent) -> bool:
         if event.type() in (QEvent.Type.FocusIn, QEvent.Type.FocusOut):
             restyle(self, "focused", event.type() == QEvent.Type.FocusIn)
         return False
 
-    def _swap_draft(self) -> None:
-        if self._conversation_id != self._chat.conversation_id:
-            self._drafts[self._conversation_id] = self.editor.text()
-            self._conversation_id = self._chat.conversation_id
-            self.editor.setPlainText(self._drafts.pop(self._conversation_id, ""))
+    def _typed(self) -> None:
+        self._draft.set_text(self.editor.text())
+        self._refresh()
+
+    def _show_text(self) -> None:
+        self.editor.setPlainText(self._draft.draft.text)
+        self.editor.moveCursor(self.editor.textCursor().MoveOperation.End)
+
+    def _show_attachments(self) -> None:
+        clear(self._chips)
+        for index, attachment in enumerate(self._draft.excerpts or self._draft.draft.attachments):
+            if attachment.is_excerpt and not self._draft.excerpts:
+                attachment = attachment.changed(
+                    is_excerpt=False
+                )  # Its passages are not chosen yet.
+            chip = attachment_chip(attachment, partial(self._draft.detach, index))
+            self._chips.addWidget(chip, *divmod(index, _CHIPS_PER_ROW))
         self._refresh()
 
     def _refresh(self) -> None:
-        busy = self._chat.writing is not None
-        if self.button.accessibleName() != (name := "Stop" if busy else "Send"):
-            self.button.present(name, name.lower())
-        self.button.setEnabled(busy or not self.editor.document().isEmpty())
+        draft, busy = self._draft.draft, self._chat.writing is not None
+        has_message = bool(draft.attachments or draft.text.strip())
+        self._stop.setVisible(busy)
+        self._send.setVisible(has_message or not busy)
+        self._send.setEnabled(has_message)
+        self._send.present("Send after this reply" if busy else "Send", "send")
 
-    def _act(self) -> None:
-        if self._chat.writing:
-            self._chat.stop()
-        else:
-            self._send()
 
-    def _send(self) -> None:
-        drafted_in = self._conversation_id
-        if self._chat.send(self.editor.text()):
-            self._drafts.pop(drafted_in, None)
-            self.editor.clear()
+class QueueView(QWidget):
+    def __init__(self, workspace: Workspace) -> None:
+        super().__init__()
+        self._chat, self._draft = workspace.chat, workspace.draft
+        self._rows = column(spacing=4)
+        self.setLayout(self._rows)
+        self._chat.queue_changed.connect(self._fill)
+        self.hide()
+
+    def _fill(self) -> None:
+        clear(self._rows)
+        for index, draft in enumerate(queued := self._chat.queued):
+            text = label(title_from(draft.text.strip() or draft.attachments[0].name))
+            state = label("Queued" if self._chat.writing else "Not sent", "eyebrow")
+            edit = icon_button(
+                "Edit this queued message", partial(self._draft.take_back, index), "edit"
+            )
+            remove = icon_button(
+                "Remove this queued message", partial(self._chat.unqueue, index), "close"
+            )
+            self._rows.addWidget(
+                panel("info", row(state, text, STRETCH, edit, remove, margins=(14, 4, 6, 4)))
+            )
+        self.setVisible(bool(queued))

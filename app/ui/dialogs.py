@@ -1,14 +1,15 @@
 """The few dialogs. Each is opened with `open()`, since a nested event loop would stall asyncio."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from PySide6.QtCore import Qt
-from PySide6.QtWidgets import QDialog, QFileDialog, QLineEdit, QWidget
+from PySide6.QtWidgets import QCompleter, QDialog, QFileDialog, QLineEdit, QPlainTextEdit, QWidget
 
+from app.ui import theme
 from app.ui.state.library import Kind, LibraryState
-from app.ui.widgets import STRETCH, Button, Item, column, label, row
+from app.ui.widgets import STRETCH, Button, Item, column, copy_button, label, row
 
 _WORDING = {
     "model": (
@@ -29,6 +30,14 @@ def pick(parent: QWidget, title: str, chosen: Callable[[str], object], *, folder
     dialog.setFileMode(dialog.FileMode.Directory if folder else dialog.FileMode.ExistingFile)
     dialog.setAttribute(Qt.WidgetAttribute.WA_DeleteOnClose)
     dialog.fileSelected.connect(chosen)
+    dialog.open()
+
+
+def pick_files(parent: QWidget, title: str, each: Callable[[Path], object]) -> None:
+    dialog = QFileDialog(parent, title)
+    dialog.setFileMode(dialog.FileMode.ExistingFiles)
+    dialog.setAttribute(Qt.WidgetAttribute.WA_DeleteOnClose)
+    dialog.filesSelected.connect(lambda paths: [each(Path(path)) for path in paths])
     dialog.open()
 
 
@@ -75,16 +84,49 @@ class ConfirmDialog(_Dialog):
 
 class NameDialog(_Dialog):
     def __init__(
-        self, parent: QWidget, title: str, text: str, name: str, action: Callable[[str], object]
+        self,
+        parent: QWidget,
+        title: str,
+        text: str,
+        name: str,
+        action: Callable[[str], object],
+        known: Sequence[str] = (),
     ) -> None:
         line = QLineEdit(name, placeholderText="Name")
         line.setAccessibleName("Name")
-        super().__init__(parent, title, "Save", label(text, "muted", wrap=True), line)
+        line.selectAll()
+        if known:
+            line.setCompleter(QCompleter(list(known), line))
+        super().__init__(
+            parent, title, "Save", *[label(text, "muted", wrap=True)] * bool(text), line
+        )
         self.name = line
         self.confirm.setEnabled(bool(name))
         line.textChanged.connect(lambda text: self.confirm.setEnabled(bool(text.strip())))
         self.accepted.connect(lambda: action(line.text()))
         line.setFocus()
+
+
+class TextDialog(QDialog):
+    """Text to read and copy, exactly as it is."""
+
+    def __init__(self, parent: QWidget, title: str, about: str, text: str) -> None:
+        super().__init__(parent.window())
+        self.setAttribute(Qt.WidgetAttribute.WA_DeleteOnClose)
+        self.setWindowTitle(title)
+        self.text = QPlainTextEdit(readOnly=True)
+        self.text.setAccessibleName(title)
+        self.text.setProperty("kind", "field")
+        font = theme.font(13)
+        font.setFamilies([theme.code_family()])
+        self.text.setFont(font)
+        self.text.setPlainText(text)
+        top = row(label(about, "muted", wrap=True), copy_button("Copy", lambda: text))
+        buttons = row(STRETCH, Button("Close", self.accept, "primary"))
+        self.setLayout(
+            column(label(title, "title"), top, self.text, buttons, spacing=10, margins=24)
+        )
+        self.resize(720, min(560, parent.window().height() - 40))
 
 
 class AddDialog(_Dialog):

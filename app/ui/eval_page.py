@@ -78,6 +78,7 @@ class EvalPage(QWidget):
         for signal in (state.setup_changed, self._library.changed, workspace.voice.saved_changed):
             signal.connect(self._fill)
         state.stepped.connect(self._show_step)
+        self._fill()
 
     def showEvent(self, event: QShowEvent) -> None:
         if self._library.model(self._state.model_id) is None:

@@ -18,6 +18,7 @@ from app.chat.core import Core
 from app.errors import UserError
 from app.paths import Paths
 from app.ui import theme
+from app.ui.single import sole_window
 from app.ui.state.workspace import Workspace
 from app.ui.window import Window
 
@@ -58,14 +59,14 @@ async def opened(paths: Paths) -> AsyncIterator[Window]:
         workspace = Workspace(core)
 
         def restyle() -> None:
-            theme.apply(application, workspace.settings.theme)
+            theme.apply(application, workspace.settings.theme, workspace.settings.text_size)
 
         restyle()
         workspace.settings_changed.connect(restyle)
         application.styleHints().colorSchemeChanged.connect(restyle)
         window = Window(workspace)
-        window.show()
         workspace.resume()
+        window.show()
         try:
             yield window
         finally:
@@ -77,19 +78,29 @@ async def opened(paths: Paths) -> AsyncIterator[Window]:
 
 def open_window(paths: Paths, *, briefly: bool = False) -> None:
     async def main() -> None:
-        async with opened(paths) as window:
-            if briefly:
-                await asyncio.sleep(0.3)
-                return
-            _report_errors_in(window)
-            closed = asyncio.Event()
-            window.closed.connect(closed.set)
-            with contextlib.suppress(NotImplementedError):  # Windows has no such signals.
-                for number in (signal.SIGINT, signal.SIGTERM):
-                    asyncio.get_running_loop().add_signal_handler(number, closed.set)
-            await closed.wait()
+        windows: list[Window] = []
+
+        def come_forward() -> None:
+            for window in windows:
+                window.come_forward()
+
+        with sole_window(paths, come_forward) as is_first:
+            if is_first:
+                async with opened(paths) as window:
+                    windows.append(window)
+                    await (asyncio.sleep(0.3) if briefly else _until_closed(window))
 
     run(main)
+
+
+async def _until_closed(window: Window) -> None:
+    _report_errors_in(window)
+    closed = asyncio.Event()
+    window.closed.connect(closed.set)
+    with contextlib.suppress(NotImplementedError):  # Windows has no such signals.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, closed.set)
+    await closed.wait()
 
 
 def _report_errors_in(window: Window) -> None:

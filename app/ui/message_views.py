@@ -1,161 +1,339 @@
 """One message in the transcript."""
 
-from PySide6.QtGui import QGuiApplication
+from functools import partial
+
+from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QWidget
 
 from app.chat.records import Message, ReplyDetails
 from app.progress import Step
+from app.ui.chips import attachment_chip
+from app.ui.dialogs import TextDialog
+from app.ui.editor import Editor
 from app.ui.notice_area import notice_box
 from app.ui.shade_view import ShadeView
 from app.ui.state.notices import Notice, Remedy
 from app.ui.state.workspace import Workspace
-from app.ui.text_view import MarkdownView, PlainView
+from app.ui.text.views import MarkdownView, PlainView, TextView
 from app.ui.widgets import (
     STRETCH,
     Button,
     StepBar,
     clear,
     column,
+    copy_button,
     icon_button,
     label,
     panel,
+    popup,
     row,
+    rule,
     tooltip,
 )
 
 _ENDINGS = {
-    "cancelled": "stopped",
-    "writing": "interrupted",
+    "end": "finished",
+    "stop_string": "reached a stop string",
     "token_limit": "reached the token limit",
     "context_full": "the context is full",
+    "cancelled": "stopped",
+    "writing": "interrupted",
+    "failed": "failed",
+    "edited": "edited",
+    "imported": "imported",
 }
+_UNFINISHED = ("token_limit", "context_full", "cancelled", "writing", "edited")
+_RIGHT = Qt.AlignmentFlag.AlignRight
 
 
 def reply_facts(details: ReplyDetails, *, live: bool, with_model: bool = True) -> str:
     speed = details.usage.tokens_per_second
-    facts = [details.voice.model_name * with_model, f"{speed:.0f} tok/s" if speed else ""]
-    return " · ".join(filter(None, [*facts, "" if live else _ENDINGS.get(details.ending, "")]))
+    facts = ["" if live else _ENDINGS[details.ending], f"{speed:.0f} tok/s" if speed else ""]
+    return " · ".join(filter(None, [*facts, details.voice.model_name * with_model]))
 
 
-class UserView(QWidget):
+class MessageView(QWidget):
+    """What every message has: its versions, editing, and the line where the context begins.
+
+    Parts that most messages lack are made when they are first needed, to keep scrolling quick.
+    """
+
+    text: TextView
+
     def __init__(self, workspace: Workspace, message: Message, parent: QWidget) -> None:
         super().__init__(parent)
-        self.text = PlainView(message.content)
-        self.text.setAccessibleName("Your message")
-        bubble = panel("bubble", row(self.text, margins=(16, 10, 13, 10)))
-        compare = icon_button(
-            "Answer in several voices", lambda: workspace.compare.open(message), "compare"
-        )
-        self.setLayout(row(50, STRETCH, column(STRETCH, compare, 4), bubble, spacing=4))
+        self.workspace, self.chat, self.message = workspace, workspace.chat, message
+        self.is_locked = False  # A reply is being written, so its branch cannot be changed.
+        self.editor: Editor | None = None
+        self.body = panel("")
+        self._marker, self._editing, self.versions = column(), column(), row(spacing=2)
+        self._versions_shown: list[str] = []
+        self.setLayout(column(self._marker, self.body, self._editing, spacing=0))
 
-
-class ReplyView(QWidget):
-    def __init__(self, workspace: Workspace, message: Message, parent: QWidget) -> None:
-        super().__init__(parent)
-        self._chat, self._shading = workspace.chat, workspace.shading
-        self.shaded = ShadeView()
-        self._message = message
-        self._error_shown: str | None = None
-        self.text, self._reasoning = MarkdownView(), MarkdownView()
-        self.text.setAccessibleName("Reply")
-        self._reasoning_toggle = Button("Reasoning", self.refresh, "quiet", "right")
-        self._reasoning_toggle.setCheckable(True)
-        self._reasoning_box = panel("info", row(self._reasoning, margins=12))
-        self._step, self._bar = label(kind="muted"), StepBar()
-        self._bar.setFixedWidth(120)
-        self._waiting = panel("", row(self._step, self._bar, STRETCH, spacing=12))
-        self._error = column()
-
-        self.voice, self.facts = label(kind="chip"), label(kind="small")
-        self._position = label(kind="small")
-        self._previous = icon_button("Previous version", lambda: self._turn(-1), "left")
-        self._next = icon_button("Next version", lambda: self._turn(1), "right")
-        self._copy = icon_button("Copy", self._copy_text, "copy")
-        self.retry = icon_button("Retry in the current voice", self._retry, "retry")
-        self._compare = icon_button(
-            "Compare voices", lambda: workspace.compare.open(self._message), "compare"
+    def action_buttons(self, *middle: Button) -> list[Button]:
+        copy = copy_button("Copy", lambda: self.message.content)
+        edit, more = (
+            icon_button("Edit", self.begin_editing, "edit"),
+            icon_button("More", self._show_menu, "more"),
         )
-        self._shade = icon_button(
-            "Show where the adapter acts", lambda: self._shading.toggle(self._message), "shade"
-        )
-        versions = (self._previous, self._position, self._next)
-        actions = row(*versions, self._copy, self.retry, self._compare, self._shade, spacing=2)
-        self.voice.setFixedHeight(20)
-        footer = panel("", row(self.voice, self.facts, STRETCH, actions))
-        footer.setFixedHeight(28)
-        top = row(self._reasoning_toggle, STRETCH)
-        parts = (
-            top,
-            self._reasoning_box,
-            self.text,
-            self.shaded,
-            self._waiting,
-            self._error,
-            footer,
-        )
-        self.setLayout(column(*parts, spacing=6))
-        self.show_message(message)
+        self._more = more
+        return [copy, edit, *middle, more]
 
-    def show_message(self, message: Message) -> None:
-        self._message = message
-        self.refresh()
+    @property
+    def is_editing(self) -> bool:
+        return self.editor is not None
+
+    @property
+    def has_marker(self) -> bool:
+        return self._marker.count() > 0
 
     def refresh(self) -> None:
-        message, details = self._message, self._message.details or ReplyDetails(ending="end")
-        writing = self._chat.writing
-        live = writing is not None and writing.message.id == message.id
-        self.text.show_text(message.content, final=not live)
-        if self.shaded.show_shading(self._shading.shown.get(message.id)):
-            self.text.hide()
+        self.is_locked = self.chat.writing is not None
+        self.mark_context()
+        siblings = self.chat.siblings(self.message)
+        if siblings != self._versions_shown:
+            self._versions_shown = siblings
+            clear(self.versions)
+            if len(siblings) > 1 and self.message.id in siblings:
+                at = siblings.index(self.message.id)
+                self.versions.addWidget(
+                    self._turn_button("Previous version", "left", siblings[:at][-1:])
+                )
+                self.versions.addWidget(label(f"{at + 1}/{len(siblings)}", "small"))
+                self.versions.addWidget(
+                    self._turn_button("Next version", "right", siblings[at + 1 : at + 2])
+                )
 
-        unfolded = self._reasoning_toggle.isChecked()
-        title = "Reasoning…" if live and not message.content else "Reasoning"
-        self._reasoning_toggle.setVisible(bool(message.reasoning))
-        self._reasoning_box.setVisible(unfolded)
-        if message.reasoning:
-            self._reasoning_toggle.present(title, "down" if unfolded else "right")
-            self._reasoning.show_text(message.reasoning if unfolded else "", final=not live)
+    def _turn_button(self, name: str, icon: str, target: list[str]) -> Button:
+        button = icon_button(name, lambda: self.chat.show_branch(target[0]), icon)
+        button.setEnabled(bool(target))
+        return button
 
-        self._waiting.setVisible(live and not message.content and not message.reasoning)
-        step = (writing and writing.step) or Step("Getting ready")
-        self._step.setText(f"{step.label}…")
-        self._bar.show_step(step if live else Step("", 0, 1))
-        self._show_error(details.error)
-        self._show_footer(details, live=live, busy=writing is not None)
+    def mark_context(self) -> None:
+        reading = self.workspace.draft.reading
+        if (reading is not None and reading.first_seen == self.message.id) != self.has_marker:
+            if self.has_marker:
+                clear(self._marker)
+                return
+            text = label("The messages above no longer fit in the model's context", "small")
+            self._marker.addWidget(
+                panel("", row(rule(), text, rule(), spacing=12, margins=(0, 0, 0, 16)))
+            )
 
-    def _show_error(self, error: str | None) -> None:
-        if error != self._error_shown:
-            self._error_shown = error
-            clear(self._error)
-            if error:
-                self._error.addWidget(notice_box(Notice(error, True, Remedy("Retry", self._retry))))
+    def take_focus(self) -> None:
+        (self.text if self.text.isVisible() else self._more).setFocus()
 
-    def _show_footer(self, details: ReplyDetails, *, live: bool, busy: bool) -> None:
+    def begin_editing(self) -> None:
+        if self.editor or self.is_locked:
+            return
+        self.editor = editor = Editor("Edit the message", most_lines=16)
+        editor.setPlainText(self.message.content)
+        editor.submitted.connect(self._save)
+        editor.cancelled.connect(self._end_editing)
+        hint = label("The earlier version is kept as a branch.", "small")
+        verb = "Send" if self.message.role == "user" else "Save"
+        buttons = row(
+            hint, STRETCH, Button("Cancel", self._end_editing), Button(verb, self._save, "primary")
+        )
+        self._editing.addWidget(panel("composer", column(editor, buttons, margins=12)))
+        self.body.hide()
+        editor.setFocus()
+        editor.moveCursor(editor.textCursor().MoveOperation.End)
+
+    def _end_editing(self) -> None:
+        self.editor = None
+        self.body.show()
+        self.take_focus()
+        clear(self._editing)
+
+    def _save(self) -> None:
+        text = self.editor.text() if self.editor else ""
+        if self.chat.writing or not (text.strip() or self.message.attachments):
+            return  # It stays open, so that nothing typed is lost.
+        self._end_editing()
+        if text != self.message.content or self.message.role == "user":
+            self.chat.edit(self.message, text)
+
+    def menu_entries(self) -> dict[str, object]:
+        return {}
+
+    def _show_menu(self) -> None:
+        delete = None if self.is_locked else partial(self.chat.delete_message, self.message)
+        popup(self._more, {**self.menu_entries(), "Delete from here": delete})
+
+
+class UserView(MessageView):
+    def __init__(self, workspace: Workspace, message: Message, parent: QWidget) -> None:
+        super().__init__(workspace, message, parent)
+        self.text = PlainView(message.content)
+        self.text.setAccessibleName("Your message" if message.role == "user" else "System message")
+        bubble = panel("bubble", row(self.text, margins=(16, 10, 13, 10)))
+        self._buttons = self.action_buttons()
+        layout = column(spacing=4)
+        for attachment in message.attachments:
+            layout.addWidget(attachment_chip(attachment), alignment=_RIGHT)
+        layout.addLayout(row(80, STRETCH, bubble, spacing=0))
+        role = label("" if message.role == "user" else message.role, "small")
+        layout.addLayout(row(STRETCH, role, self.versions, *self._buttons, spacing=2))
+        self.body.setLayout(layout)
+        if not message.content:
+            bubble.hide()
+
+    def refresh(self) -> None:
+        super().refresh()
+        self._buttons[1].setEnabled(not self.is_locked)
+
+    def menu_entries(self) -> dict[str, object]:
+        actions = {"Answer again": self.chat.retry, "Compare voices": self.workspace.compare.open}
+        return {
+            name: None if self.is_locked else partial(do, self.message)
+            for name, do in actions.items()
+        }
+
+
+class ReplyView(MessageView):
+    text: MarkdownView
+
+    def __init__(self, workspace: Workspace, message: Message, parent: QWidget) -> None:
+        super().__init__(workspace, message, parent)
+        self._shading = workspace.shading
+        self._state: object = None
+        self.text = MarkdownView()
+        self.text.setAccessibleName("Reply")
+        self.shaded: ShadeView | None = None
+        self.reasoning: _Reasoning | None = None
+        self._waiting: _Waiting | None = None
+        self._above, self._below, self._error = column(), column(), column()
+        self.voice, self.facts = label(kind="chip"), label(kind="small")
+        self.voice.setFixedHeight(20)
+        self._continue = icon_button("Continue", lambda: self.chat.go_on(self.message), "continue")
+        self._retry = icon_button(
+            "Retry in the current voice", lambda: self.chat.retry(self.message), "retry"
+        )
+        self._compare = icon_button(
+            "Compare voices", lambda: workspace.compare.open(self.message), "compare"
+        )
+        self._shade = icon_button(
+            "Show where the adapter acts", lambda: self._shading.toggle(self.message), "shade"
+        )
+        self._buttons = self.action_buttons(self._continue, self._retry, self._compare, self._shade)
+        footer = panel(
+            "", row(self.voice, self.facts, STRETCH, row(self.versions, *self._buttons, spacing=2))
+        )
+        footer.setFixedHeight(28)
+        parts = (self._above, self.text, self._below, self._error, footer)
+        self.body.setLayout(column(*parts, spacing=6, margins=(0, 0, 0, 8)))
+
+    @property
+    def _is_live(self) -> bool:
+        writing = self.chat.writing
+        return writing is not None and writing.message.id == self.message.id
+
+    def show_message(self, message: Message) -> None:
+        """While a reply streams, little but its text changes."""
+        self.message, details = message, message.details or ReplyDetails(ending="end")
+        if self._state != (self._is_live, details.voice, details.ending, bool(message.content)):
+            self.refresh()
+        else:
+            self._show_text()
+
+    def refresh(self) -> None:
+        super().refresh()
+        details, live = self.message.details or ReplyDetails(ending="end"), self._is_live
+        self._state = (live, details.voice, details.ending, bool(self.message.content))
+        self._show_text()
+        clear(self._error)
+        if details.error:
+            retry = Remedy("Retry", lambda: self.chat.retry(self.message))
+            self._error.addWidget(notice_box(Notice(details.error, True, retry)))
         self.voice.setText(details.voice.adapter_label)
         self.voice.setMinimumWidth(min(self.voice.sizeHint().width(), 200))
         self.voice.setVisible(bool(details.voice.adapters))
         self.facts.setText(reply_facts(details, live=live))
-        self.facts.setToolTip(tooltip(" ".join(details.notes)) if details.notes else "")
-        siblings = [] if live else self._chat.siblings(self._message)
-        for widget in (self._previous, self._position, self._next):
-            widget.setVisible(len(siblings) > 1)
-        if self._message.id in siblings:
-            position = siblings.index(self._message.id)
-            self._position.setText(f"{position + 1}/{len(siblings)}")
-            self._previous.setEnabled(position > 0 and not busy)
-            self._next.setEnabled(position + 1 < len(siblings) and not busy)
-        self._copy.setVisible(not live and bool(self._message.content))
-        self._shade.setVisible(bool(details.tokens))
-        for button in (self.retry, self._compare):
-            button.setVisible(not live)
-            button.setEnabled(not busy)
+        self.facts.setToolTip(tooltip(" ".join([self.facts.text(), *details.notes])))
+        has_text = bool(self.message.content or self.message.reasoning)
+        wanted = {
+            self._continue: has_text and details.ending in _UNFINISHED,
+            self._shade: bool(details.tokens),
+        }
+        for button in self._buttons:
+            button.setVisible(not live and wanted.get(button, True))
+        for button in (self._buttons[1], self._continue, self._retry, self._compare):
+            button.setEnabled(not self.is_locked)
 
-    def _turn(self, by: int) -> None:
-        siblings = self._chat.siblings(self._message)
-        self._chat.show_branch(siblings[siblings.index(self._message.id) + by])
+    def _show_text(self) -> None:
+        message, live = self.message, self._is_live
+        shading = self._shading.shown.get(message.id)
+        if shading and not self.shaded:
+            self.shaded = ShadeView()
+            self._below.addWidget(self.shaded)
+        self.text.show_text(message.content, final=not live)
+        if self.shaded and self.shaded.show_shading(shading):
+            self.text.hide()
+        if message.reasoning and not self.reasoning:
+            self.reasoning = _Reasoning()
+            self._above.addWidget(self.reasoning)
+        if self.reasoning:
+            self.reasoning.show_text(message.reasoning, is_open=live and not message.content)
+        is_waiting = live and not (message.content or message.reasoning)
+        if is_waiting and not self._waiting:
+            self._waiting = _Waiting()
+            self._below.addWidget(self._waiting)
+        if self._waiting:
+            writing = self.chat.writing
+            self._waiting.show_step((writing and writing.step) or Step("Getting ready"))
+            self._waiting.setVisible(is_waiting)
 
-    def _copy_text(self) -> None:
-        QGuiApplication.clipboard().setText(self._message.content)
+    def menu_entries(self) -> dict[str, object]:
+        prompt = self.chat.prompt_of(self.message)
+        can_go_on = self.message.content and not self.is_locked
+        return {
+            "Show prompt": None if prompt is None else partial(self._show_prompt, prompt),
+            "Continue": partial(self.chat.go_on, self.message) if can_go_on else None,
+        }
 
-    def _retry(self) -> None:
-        self._chat.retry(self._message)
+    def _show_prompt(self, prompt: str) -> None:
+        count = self.message.details.usage.prompt_tokens if self.message.details else 0
+        TextDialog(
+            self, "The prompt", f"Exactly what the model was given: {count:,} tokens.", prompt
+        ).open()
+
+
+class _Reasoning(QWidget):
+    def __init__(self) -> None:
+        super().__init__()
+        self._shown = ("", False)
+        self.text, self.toggle = (
+            MarkdownView(),
+            Button("Reasoning", self._refresh, "quiet", "right"),
+        )
+        self.text.setAccessibleName("Reasoning")
+        self.toggle.setCheckable(True)
+        self._box = panel("info", row(self.text, margins=12))
+        self.setLayout(column(row(self.toggle, STRETCH), self._box, spacing=6))
+
+    def show_text(self, text: str, *, is_open: bool) -> None:
+        if (text, is_open) != self._shown:
+            self._shown = (text, is_open)
+            self._refresh()
+
+    def _refresh(self) -> None:
+        (text, is_open), unfolded = self._shown, self.toggle.isChecked()
+        self.toggle.present(
+            "Reasoning…" if is_open else "Reasoning", "down" if unfolded else "right"
+        )
+        self._box.setVisible(unfolded)
+        if unfolded:
+            self.text.show_text(text, final=not is_open)
+
+
+class _Waiting(QWidget):
+    def __init__(self) -> None:
+        super().__init__()
+        self._label, self._bar = label(kind="muted"), StepBar()
+        self._bar.setFixedWidth(120)
+        self.setLayout(row(self._label, self._bar, STRETCH, spacing=12))
+
+    def show_step(self, step: Step) -> None:
+        self._label.setText(f"{step.label}…")
+        self._bar.show_step(step)

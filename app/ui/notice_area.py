@@ -67,18 +67,15 @@ class NoticeArea(QWidget):
         self._notices.changed.connect(self._show_notices)
         self._library.chores_changed.connect(self._show_chores)
         self._show_notices()
+        self._show_chores()
 
     def _show_notices(self) -> None:
         clear(self._notice_boxes)
         for topic, notice in self._notices.shown.items():
             if remedy := notice.remedy:
-                fix = Remedy(remedy.label, partial(self._apply, topic, remedy))
+                fix = Remedy(remedy.label, partial(self._notices.apply, topic))
                 notice = replace(notice, remedy=fix)
             self._notice_boxes.addWidget(notice_box(notice, partial(self._notices.dismiss, topic)))
-
-    def _apply(self, topic: str, remedy: Remedy) -> None:
-        self._notices.put(topic, None)
-        remedy.run()
 
     def _show_chores(self) -> None:
         chores = [chore for chore in self._library.chores if chore.step]

@@ -54,7 +54,13 @@ class SettingsPage(QWidget):
         for title, rows in (
             ("Engine", _engine_rows()),
             ("Replies", sampling_rows()),
-            ("Appearance", {"theme": ("Theme", "System follows your desktop.", themes)}),
+            (
+                "Appearance",
+                {
+                    "theme": ("Theme", "System follows your desktop.", themes),
+                    "text_size": ("Text size", "Of messages, in pixels.", Number(10, 32)),
+                },
+            ),
         ):
             card = card_of([self._row(key, *parts) for key, parts in rows.items()])
             content.addLayout(column(10, label(title, "heading"), card))
@@ -79,7 +85,11 @@ class SettingsPage(QWidget):
             engine = settings.engine.with_environment()
         except UserError:
             engine = settings.engine  # Loading a model reports the variable that is wrong.
-        values = dict(engine) | dict(settings.sampling) | {"theme": settings.theme}
+        values = (
+            dict(engine)
+            | dict(settings.sampling)
+            | {"theme": settings.theme, "text_size": settings.text_size}
+        )
         for key, field in self.fields.items():
             field.show_value(values[key])
 

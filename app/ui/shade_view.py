@@ -10,7 +10,7 @@ from PySide6.QtWidgets import QToolTip, QWidget
 from app.chat.shading import Shade
 from app.ui import theme
 from app.ui.state.shading import Shading
-from app.ui.text_view import TextView
+from app.ui.text.views import TextView
 from app.ui.widgets import StepBar, column, label, tooltip
 
 _FULL_SHADE = 6.0  # in nats: about 400 times

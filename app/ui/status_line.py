@@ -1,8 +1,9 @@
-"""What the engine really uses."""
+"""How full the context is, and what the engine really uses."""
 
 from PySide6.QtWidgets import QWidget
 
 from app.engine.events import Loaded
+from app.progress import Step
 from app.ui.state.workspace import Workspace
 from app.ui.widgets import STRETCH, StepBar, label, row
 from app.wording import counted
@@ -10,7 +11,7 @@ from app.wording import counted
 
 def engine_summary(loaded: Loaded) -> str:
     where = f"GPU {loaded.gpu_layers}/{loaded.layers} layers" if loaded.gpu_layers else "CPU"
-    flash = f"flash attention {'on' if loaded.flash_attn else 'off'}"
+    flash = "flash attention on" if loaded.flash_attn else "flash attention off"
     return f"{where} · {counted(loaded.threads, 'thread')} · {flash}"
 
 
@@ -19,29 +20,39 @@ class StatusLine(QWidget):
         super().__init__()
         self._workspace = workspace
         self.text, self._bar = label(kind="small"), StepBar()
-        self._bar.setFixedWidth(90)
-        self.setLayout(row(STRETCH, self.text, self._bar, STRETCH))
-        workspace.engine.changed.connect(self._refresh)
-        workspace.chat.messages_changed.connect(self._refresh)
-        workspace.chat.reply_changed.connect(self._refresh)
+        self._bar.setFixedWidth(56)
+        self.setLayout(row(STRETCH, self._bar, self.text, STRETCH))
+        for signal in (
+            workspace.engine.changed,
+            workspace.draft.measured,
+            workspace.chat.reply_changed,
+        ):
+            signal.connect(self._refresh)
         self._refresh()
 
     def _refresh(self) -> None:
         engine, chat = self._workspace.engine, self._workspace.chat
-        self._bar.setVisible(engine.step is not None)
+        self._bar.setVisible(bool(engine.step or engine.loaded))
         if engine.step:
             self._bar.show_step(engine.step)
             self.text.setText(f"{engine.step.label}…")
         elif loaded := engine.loaded:
-            model = self._workspace.library.model(engine.model_id)
+            model, used = self._workspace.library.model(engine.model_id), self._used()
             other = (
                 f"{model.name} is loaded · " if model and model.id != chat.voice.model_id else ""
             )
-            size = f"{self._used():,} / {loaded.context:,} tokens"
-            self.text.setText(f"{other}{size} · {engine_summary(loaded)}")
+            self._bar.show_step(Step("", min(used, loaded.context), loaded.context))
+            self.text.setText(
+                f"{other}{used:,} / {loaded.context:,} tokens · {engine_summary(loaded)}"
+            )
         else:
             self.text.setText("No model is loaded")
 
     def _used(self) -> int:
-        usages = (m.details.usage for m in reversed(self._workspace.chat.messages) if m.details)
-        return next((u.prompt_tokens + u.completion_tokens for u in usages if u.prompt_tokens), 0)
+        """Count the next prompt, draft included; or, while a reply is written, that reply's."""
+        chat, reading = self._workspace.chat, self._workspace.draft.reading
+        details = (message.details for message in reversed(chat.messages))
+        last = next((d.usage for d in details if d and d.usage.prompt_tokens), None)
+        if reading and not (chat.writing and last):
+            return reading.tokens
+        return last.prompt_tokens + last.completion_tokens if last else 0

@@ -31,12 +31,23 @@ def colour(name: str) -> QColor:
     return QColor(_values[name])
 
 
-def apply(application: QApplication, choice: str) -> None:
+def text_size() -> int:
+    """Return the size of a message's text, in pixels."""
+    return int(_values["text_size"])
+
+
+def look() -> tuple[str, str]:
+    """Return something that changes when what is already drawn must be drawn again."""
+    return _values["text"], _values["text_size"]
+
+
+def apply(application: QApplication, choice: str, size: int = 15) -> None:
     """Restyle every widget. Each then gets a StyleChange event, to redo what it paints itself."""
     if choice == "system":
         dark = application.styleHints().colorScheme() == Qt.ColorScheme.Dark
         choice = "dark" if dark else "light"
     values = json.loads((RESOURCES / "themes" / f"{choice}.json").read_bytes())
+    values["text_size"] = str(size)
     if values == _values:
         return
     if not _values:
@@ -61,6 +72,7 @@ def font(pixels: int, weight: QFont.Weight = QFont.Weight.Normal) -> QFont:
     return result
 
 
+@functools.cache
 def code_family() -> str:
     return QFontDatabase.systemFont(QFontDatabase.SystemFont.FixedFont).family()
 
@@ -76,9 +88,15 @@ def paint_icon(painter: QPainter, name: str, ink: str, box: QRectF) -> None:
 
 
 def icon(name: str, ink: str = "text") -> QIcon:
-    result = QIcon()
+    return _icon(name, ink, value(ink))
+
+
+@functools.cache
+def _icon(name: str, ink: str, _colour: str) -> QIcon:
+    result, scales = QIcon(), {1, *(screen.devicePixelRatio() for screen in QApplication.screens())}
+    sizes = (32, 128) if name == "lorikeet" else {round(18 * scale) for scale in scales}
     for mode, mode_ink in ((QIcon.Mode.Normal, ink), (QIcon.Mode.Disabled, "faint")):
-        for size in (18, 36, 128):
+        for size in sizes:
             pixmap = QPixmap(size, size)
             pixmap.fill(Qt.GlobalColor.transparent)
             with QPainter(pixmap) as painter:

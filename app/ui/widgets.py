@@ -1,17 +1,18 @@
 """The small parts that every screen is made of. Their looks are in resources/themes."""
 
 import html
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
-from PySide6.QtCore import QEvent, QRectF, QSize, Qt
-from PySide6.QtGui import QPainter, QPaintEvent
+from PySide6.QtCore import QEvent, QPoint, QRectF, QSize, Qt, QTimer
+from PySide6.QtGui import QGuiApplication, QPainter, QPaintEvent
 from PySide6.QtWidgets import (
     QBoxLayout,
     QFrame,
     QHBoxLayout,
     QLabel,
     QLayout,
+    QMenu,
     QProgressBar,
     QPushButton,
     QScrollArea,
@@ -92,6 +93,7 @@ def centred(content: QLayout, width: int = COLUMN_WIDTH) -> QHBoxLayout:
 def scrolling(content: QLayout, kind: str = "page") -> QScrollArea:
     area = QScrollArea()
     area.setWidgetResizable(True)
+    area.setAccessibleName("Page")
     area.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
     area.setWidget(panel(kind, content))
     area.viewport().setAutoFillBackground(False)
@@ -159,6 +161,8 @@ class Button(QPushButton):
             self.clicked.connect(lambda: action())
 
     def present(self, text: str, icon: str = "") -> None:
+        if (text, icon) == (self.accessibleName(), self._icon):
+            return
         self._icon = icon
         self.setAccessibleName(text)
         if self._icon_only:
@@ -182,6 +186,33 @@ def icon_button(name: str, action: Callable[[], object], icon: str) -> Button:
     return Button(name, action, "quiet", icon, icon_only=True)
 
 
+def copy_button(name: str, text: Callable[[], str]) -> Button:
+    def copy() -> None:
+        QGuiApplication.clipboard().setText(text())
+        button.present(name, "check")
+        QTimer.singleShot(1200, button, lambda: button.present(name, "copy"))
+
+    button = icon_button(name, copy, "copy")
+    return button
+
+
+def popup(widget: QWidget, entries: Mapping[str, object], point: QPoint | None = None) -> None:
+    """Show a menu. An entry is an action, a mapping for a submenu, or None to grey it out."""
+
+    def fill(menu: QMenu, entries: Mapping[str, object]) -> None:
+        for text, entry in entries.items():
+            if isinstance(entry, Mapping):
+                fill(menu.addMenu(text), entry)
+                continue
+            action = menu.addAction(text.replace("&", "&&"))
+            action.setEnabled(callable(entry))
+            action.triggered.connect(lambda _=False, run=entry: run())
+
+    fill(menu := QMenu(widget.window()), entries)
+    menu.setAttribute(Qt.WidgetAttribute.WA_DeleteOnClose)
+    menu.popup(widget.mapToGlobal(point or widget.rect().bottomLeft()))
+
+
 class Glyph(QWidget):
     def __init__(self, name: str, ink: str = "muted", size: int = 18) -> None:
         super().__init__()
@@ -197,6 +228,7 @@ class StepBar(QProgressBar):
     def __init__(self) -> None:
         super().__init__()
         self.setTextVisible(False)
+        self.setAccessibleName("Progress")
 
     def show_step(self, step: Step) -> None:
         self.setMaximum(1000 if step.total else 0)

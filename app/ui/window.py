@@ -1,37 +1,30 @@
-"""The main window: which screen is on show, shortcuts, and things dropped on it."""
+"""The main window: which screen is on show, and where the focus and dropped things go."""
 
-from pathlib import Path
+import importlib
+from typing import Any
 
-from PySide6.QtCore import QEvent, QMimeData, Qt, Signal
-from PySide6.QtGui import (
-    QCloseEvent,
-    QDragEnterEvent,
-    QDragLeaveEvent,
-    QDropEvent,
-    QKeySequence,
-    QShortcut,
-)
-from PySide6.QtWidgets import QMainWindow, QStackedWidget
+from PySide6.QtCore import QEvent, Qt, Signal
+from PySide6.QtGui import QCloseEvent, QDragEnterEvent, QDragLeaveEvent, QDropEvent
+from PySide6.QtWidgets import QApplication, QMainWindow, QStackedWidget
 
 from app.ui import theme
-from app.ui.adapter_page import AdapterPage
 from app.ui.chat_page import ChatPage
-from app.ui.compare_page import ComparePage
-from app.ui.eval_page import EvalPage
-from app.ui.library_page import LibraryPage
-from app.ui.settings_page import SettingsPage
+from app.ui.commands import Commands
+from app.ui.drops import sources_in, take_drop
 from app.ui.sidebar import Sidebar
 from app.ui.state.workspace import Workspace
-from app.ui.welcome_page import WelcomePage
+from app.ui.tab_order import tab_stops
 from app.ui.widgets import label, panel, row
 
-_PROMPT_FILES = (".txt", ".csv", ".tsv", ".jsonl", ".ndjson", ".json")
-
-
-def _sources(data: QMimeData) -> list[str]:
-    """Return what was dropped, GGUFs first, since one may be the base of an adapter beside it."""
-    found = [url.toLocalFile() if url.isLocalFile() else url.toString() for url in data.urls()]
-    return sorted(found, key=lambda source: Path(source).suffix.lower() != ".gguf")
+# Each is imported and made when it is first shown, which keeps it out of the launch.
+_PAGES = {
+    "welcome": "welcome_page.WelcomePage",
+    "library": "library_page.LibraryPage",
+    "settings": "settings_page.SettingsPage",
+    "compare": "compare_page.ComparePage",
+    "evaluate": "eval_page.EvalPage",
+    "adapter": "adapter_page.AdapterPage",
+}
 
 
 class Window(QMainWindow):
@@ -40,84 +33,122 @@ class Window(QMainWindow):
     def __init__(self, workspace: Workspace) -> None:
         super().__init__()
         self.workspace = workspace
-        self.sidebar = Sidebar(workspace)
-        self.chat, self.welcome = ChatPage(workspace), WelcomePage(workspace)
-        self.library, self.settings = LibraryPage(workspace), SettingsPage(workspace)
-        self.compare, self.evaluate = ComparePage(workspace), EvalPage(workspace)
-        self.adapter = AdapterPage(workspace)
+        self.sidebar, self.chat = Sidebar(workspace), ChatPage(workspace)
+        self.page_name = ""
+        self._made: dict[str, Any] = {"chat": self.chat}
+        self._wants_sidebar = True
         self._pages = QStackedWidget()
-        for page in (
-            self.chat,
-            self.welcome,
-            self.library,
-            self.settings,
-            self.compare,
-            self.evaluate,
-            self.adapter,
-        ):
-            self._pages.addWidget(page)
+        self._pages.addWidget(self.chat)
         self.setCentralWidget(panel("page", row(self.sidebar, self._pages, spacing=0)))
-        self._drop_hint = label("Drop a model or an adapter to add it", "drop", centre=True)
+        self._drop_hint = label(
+            "Drop a model, an adapter, or a file to talk about", "drop", centre=True
+        )
         self._drop_hint.setParent(self)
         self._drop_hint.hide()
+        self.commands = Commands(self)
         self.setWindowTitle("Lorikeet")
         self.setWindowIcon(theme.icon("lorikeet"))
         self.setAcceptDrops(True)
         self.setMinimumSize(800, 520)
         self.resize(1120, 760)
 
-        for keys, action in (
-            ("Ctrl+N", lambda: self.sidebar.open(None)),
-            ("Ctrl+,", lambda: self.show_page("settings")),
-            ("Ctrl+L", lambda: self.show_page("library")),
-            ("Ctrl+Q", self.close),
-            ("Ctrl+E", lambda: self.show_page("evaluate")),
-            ("Ctrl+I", self.chat.toggle_panel),
-            ("Esc", self._stop),
-        ):
-            QShortcut(QKeySequence(keys), self).activated.connect(action)
         self.sidebar.page_wanted.connect(self.show_page)
+        workspace.page_wanted.connect(self.show_page)
         workspace.engine.settings_wanted.connect(lambda: self.show_page("settings"))
-        self.adapter.page_wanted.connect(self.show_page)
         workspace.library.page_wanted.connect(self._inspect)
         workspace.compare.opened.connect(lambda: self.show_page("compare"))
+        library, history = workspace.library, workspace.history
         for signal in (
-            workspace.library.added,
-            workspace.library.tour_started,
+            library.added,
+            library.tour_started,
             workspace.compare.closed,
+            history.imported,
         ):
             signal.connect(lambda *_: self.show_page("chat"))
         self.show_page("chat")
 
+    def page(self, name: str) -> Any:
+        if name not in self._made:
+            module, _, kind = _PAGES[name].partition(".")
+            self._made[name] = getattr(importlib.import_module(f"app.ui.{module}"), kind)(
+                self.workspace
+            )
+            self._pages.addWidget(self._made[name])
+        return self._made[name]
+
     def show_page(self, name: str) -> None:
-        first_run = not self.workspace.library.models and not self.workspace.chat.conversations()
-        chat = self.welcome if first_run else self.chat
-        page = chat if name == "chat" else getattr(self, name)
-        self._pages.setCurrentWidget(page)
-        self.sidebar.setVisible(page is not self.welcome)
+        workspace = self.workspace
+        is_first_run = not (
+            workspace.library.models
+            or workspace.history.latest
+            or "undo" in workspace.notices.shown
+        )
+        self.page_name = "welcome" if name == "chat" and is_first_run else name
+        self._pages.setCurrentWidget(page := self.page(self.page_name))
+        self.sidebar.setVisible(self._wants_sidebar and self.page_name != "welcome")
         self.sidebar.show_page({"adapter": "library", "compare": "chat"}.get(name, name))
         page.setFocus()
 
     def _inspect(self, adapter_id: str) -> None:
         self.show_page("adapter")
-        self.adapter.show_adapter(adapter_id)
+        self.page("adapter").show_adapter(adapter_id)
 
-    def _stop(self) -> None:
-        (self.workspace.compare if self.compare.isVisible() else self.workspace.chat).stop()
+    def stop(self) -> None:
+        (self.workspace.compare if self.page_name == "compare" else self.workspace.chat).stop()
+
+    def open_palette(self) -> None:
+        from app.ui.palette import Palette
+
+        Palette(self).show()
+
+    def toggle_sidebar(self) -> None:
+        self._wants_sidebar = not self.sidebar.isVisible()
+        self.sidebar.setVisible(self._wants_sidebar)
+
+    def focus_search(self) -> None:
+        if not self.sidebar.isVisible():
+            self.toggle_sidebar()
+        self.sidebar.search.setFocus()
+        self.sidebar.search.selectAll()
+
+    def focus_next_pane(self) -> None:
+        chat, focused = self.chat, QApplication.focusWidget()
+        panes = [self.sidebar.list, chat.voice_bar.models, chat.transcript, chat.composer]
+        panes = [pane for pane in panes if pane.isVisible()] + [self.page(self.page_name)] * (
+            not chat.isVisible()
+        )
+        here = next(
+            (i for i, pane in enumerate(panes) if focused and pane.isAncestorOf(focused)), -1
+        )
+        self.sidebar.list.by_keyboard = True
+        panes[(here + 1) % len(panes)].setFocus(Qt.FocusReason.TabFocusReason)
+
+    def focusNextPrevChild(self, forward: bool) -> bool:
+        stops, focused = list(tab_stops(self.centralWidget())), QApplication.focusWidget()
+        here = stops.index(focused) if focused in stops else -forward
+        reason = Qt.FocusReason.TabFocusReason if forward else Qt.FocusReason.BacktabFocusReason
+        self.sidebar.list.by_keyboard = True
+        stops[(here + (1 if forward else -1)) % len(stops)].setFocus(reason)
+        return True
+
+    def come_forward(self) -> None:
+        self.setWindowState(self.windowState() & ~Qt.WindowState.WindowMinimized)
+        self.show()
+        self.raise_()
+        self.activateWindow()
 
     def changeEvent(self, event: QEvent) -> None:
         if event.type() == QEvent.Type.ActivationChange and self.isActiveWindow():
-            self.workspace.library.refresh()
-            self.workspace.library.follow_sources()
-            if self.welcome.isVisible() and self.workspace.library.models:
+            self.workspace.catch_up()
+            if self.page_name == "welcome" and self.workspace.library.models:
                 self.workspace.resume()
                 self.show_page("chat")
         super().changeEvent(event)
 
     def dragEnterEvent(self, event: QDragEnterEvent) -> None:
-        if _sources(event.mimeData()):
+        if sources_in(event.mimeData()):
             event.acceptProposedAction()
-            self._drop_hint.setGeometry(self.rect().adjusted(14, 14, -14, -14))
+            self._drop_hint.setGeometry(self.centralWidget().geometry().adjusted(14, 14, -14, -14))
             self._drop_hint.show()
             self._drop_hint.raise_()
 
@@ -129,11 +160,17 @@ class Window(QMainWindow):
         # Never a move: a file manager would then delete the user's own files.
         event.setDropAction(Qt.DropAction.CopyAction)
         event.accept()
-        for source in _sources(event.mimeData()):
-            if self.evaluate.isVisible() and Path(source).suffix.lower() in _PROMPT_FILES:
-                self.workspace.evaluation.open_file(Path(source))
-            else:
-                self.workspace.library.add(source)
+        composer = self.chat.composer
+        point = composer.mapFrom(self, event.position().toPoint())
+        on_composer = composer.isVisible() and composer.rect().contains(point)
+        for source in sources_in(event.mimeData()):
+            if take_drop(
+                self.workspace,
+                source,
+                for_evaluation=self.page_name == "evaluate",
+                on_composer=on_composer,
+            ):
+                self.show_page("chat")
 
     def closeEvent(self, event: QCloseEvent) -> None:
         self.closed.emit()

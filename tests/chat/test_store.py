@@ -33,6 +33,7 @@ def test_deleting_a_deep_conversation_leaves_the_others(core):
     for _ in range(1100):  # deeper than SQLite lets triggers nest
         leaf = store.append(doomed, leaf, "user", "x").id
     store.delete(doomed)
+    store.purge()
     assert ([c.id for c in store.all()], store.branch(leaf)) == ([kept], [])
     assert store.branch(spared.id) == [spared]
 

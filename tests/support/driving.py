@@ -7,9 +7,17 @@ import time
 from pathlib import Path
 
 from PySide6.QtCore import QMimeData, QPoint, QPointF, Qt, QUrl
-from PySide6.QtGui import QDragEnterEvent, QDropEvent
+from PySide6.QtGui import QDragEnterEvent, QDropEvent, QKeySequence, QPainter
 from PySide6.QtTest import QTest
-from PySide6.QtWidgets import QApplication, QFileDialog, QLabel, QLineEdit, QPushButton
+from PySide6.QtWidgets import (
+    QApplication,
+    QDialog,
+    QFileDialog,
+    QLabel,
+    QLineEdit,
+    QMenu,
+    QPushButton,
+)
 
 from app.ui import launch
 
@@ -57,9 +65,40 @@ class Driver:
         dropdown.hidePopup()
         await asyncio.sleep(0.02)
 
+    async def menu(self, *names):
+        """Choose from the menu that is open, or from the menu bar."""
+        menus = [m for m in self.window.findChildren(QMenu) if m.isVisible()]
+        menu = menus[0] if menus else self.window.menuBar()
+        for name in names:
+            (action,) = (a for a in menu.actions() if a.text().replace("&", "") == name)
+            # QAction.menu() would hand the menu to Python, which then deletes it.
+            menu = next((m for m in menu.findChildren(QMenu) if m.title() == action.text()), menu)
+        assert action.isEnabled()
+        action.trigger()
+        for shown in menus:
+            shown.close()
+        await asyncio.sleep(0.02)
+
+    async def press(self, keys):
+        self.window.activateWindow()
+        await until(self.window.isActiveWindow)
+        QTest.keySequence(QApplication.focusWidget() or self.window, QKeySequence(keys))
+        await asyncio.sleep(0.02)
+
+    def dialog(self):
+        return next(d for d in self.window.findChildren(QDialog) if d.isVisible())
+
+    def listed(self):
+        return [row.text for row in self.window.sidebar.list.rows]
+
+    def said(self):
+        """Return the text of each message on screen."""
+        return [view.text.toPlainText() for view in self.window.chat.transcript.shown]
+
     async def open(self, title):
         listing = self.window.sidebar.list
-        (item,) = await until(lambda: listing.findItems(title, Qt.MatchFlag.MatchExactly))
+        await asyncio.sleep(0.02)
+        item, *_ = await until(lambda: listing.findItems(title, Qt.MatchFlag.MatchExactly))
         QTest.mouseClick(listing.viewport(), LEFT, pos=listing.visualItemRect(item).center())
         await asyncio.sleep(0.02)
 
@@ -101,7 +140,12 @@ class Driver:
     async def photograph(self, name):
         if folder := os.environ.get("LORIKEET_SCREENSHOTS"):
             await asyncio.sleep(0.3)
-            self.window.grab().save(str(Path(folder) / f"{name}.png"))
+            picture = self.window.grab()
+            with QPainter(picture) as painter:
+                for popup in QApplication.topLevelWidgets():
+                    if popup.isVisible() and popup is not self.window:
+                        painter.drawPixmap(popup.pos() - self.window.pos(), popup.grab())
+            picture.save(str(Path(folder) / f"{name}.png"))
 
 
 @contextlib.asynccontextmanager

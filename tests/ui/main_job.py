@@ -21,7 +21,7 @@ async def first_launch(user, twin):
     await user.photograph("tour")
 
     await user.click("Settings")
-    fields = user.window.settings.fields
+    fields = user.window.page("settings").fields
     user.type("0", fields["temperature"].box)
     await user.click("On", within=fields["flash_attn"])
     await until(lambda: not user.workspace.engine.turn.locked())

@@ -119,7 +119,7 @@ async def test_compare_shade_and_continue(core, gguf):
         await user.choose(user.adapters, "shout")
         await user.ask(FRANCE)
         await user.click("Compare voices")
-        page, compare = user.window.compare, user.workspace.compare
+        page, compare = user.window.page("compare"), user.workspace.compare
         for _ in range(2):
             await user.click("Add a voice")
         await until(lambda: len(page.lanes) == 4)
@@ -152,7 +152,7 @@ async def test_inspect_a_run_and_pick_its_best_checkpoint(core, gguf, tmp_path):
         user.drop(tmp_path / "run")
         await user.click("See the others")
         await user.sees("The strongest cell")
-        page = user.window.adapter
+        page = user.window.page("adapter")
         assert (page.heat.heat.layers, "Swaps live" in user.texts()) == (30, True)
         await user.photograph("adapter")
         await user.click("Find the best…")

@@ -25,13 +25,13 @@ async def test_the_first_screen_waits_for_a_click_and_explains_being_offline(
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
         await user.click("Take the tour")
         await user.sees("Offline mode is on")
-        assert user.window.welcome.isVisible()
+        assert user.window.page("welcome").isVisible()
 
 
 async def test_the_recommended_model_is_one_click(paths, hub, gguf):
     async with using(paths) as user:
         await until(lambda: not user.workspace.tasks._tasks)
-        name = user.window.welcome.recommended.name.text()
+        name = user.window.page("welcome").recommended.name.text()
         hub.repos[f"Qwen/{name.replace(' ', '-')}-GGUF"] = {
             "m-q4_k_m.gguf": gguf("tiny").read_bytes()
         }
@@ -141,7 +141,7 @@ async def test_settings_apply_at_once_and_the_status_line_follows(home):
     async with using(home) as user:
         await user.sees("4,096 tokens")
         await user.click("Settings")
-        fields = user.window.settings.fields
+        fields = user.window.page("settings").fields
         await user.click("Off", within=fields["flash_attn"])
         for key, value in (("context", "96"), ("threads", "1"), ("gpu_layers", "0")):
             await user.click("Custom", within=fields[key])
@@ -150,7 +150,7 @@ async def test_settings_apply_at_once_and_the_status_line_follows(home):
         await user.click("New chat")
         for _ in range(4):
             await user.ask("hello there")
-        assert user.window.chat.transcript.context_marker.isVisible()
+        await until(lambda: any(view.has_marker for view in user.window.chat.transcript.shown))
 
 
 async def test_a_conversation_outlives_its_model(home, tmp_path):

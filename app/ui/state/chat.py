@@ -1,17 +1,20 @@
 """The conversation on show, and the replies being written."""
 
 import asyncio
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from PySide6.QtCore import QObject, Signal
 
 from app.chat.core import Core
-from app.chat.records import Conversation, Message, ReplyDetails, VoiceChoice
+from app.chat.records import Draft, Message, ReplyDetails, VoiceChoice
 from app.chat.store import title_from
 from app.progress import Progress, Step
 from app.ui.state.engine import EngineState
-from app.ui.state.notices import sentence_for
+from app.ui.state.notices import Notice, Notices, Remedy, sentence_for
 from app.ui.state.tasks import Latest, Tasks
+
+_PAGE = 30
 
 
 @dataclass
@@ -24,48 +27,89 @@ class Writing:
 
 class ChatState(QObject):
     list_changed = Signal()
+    opened = Signal()
     messages_changed = Signal()
     reply_changed = Signal(object)
     voice_changed = Signal()
+    queue_changed = Signal()
+    sent = Signal()
+    jumped = Signal(int, list)  # a message's depth, and the terms to mark in it
 
-    def __init__(self, core: Core, tasks: Tasks, engine: EngineState) -> None:
+    def __init__(self, core: Core, tasks: Tasks, notices: Notices, engine: EngineState) -> None:
         super().__init__()
         self._core = core
         self._store = core.conversations
         self._tasks = tasks
+        self._notices = notices
         self._engine = engine
         self._writing: dict[str, Writing] = {}  # by conversation
+        self._closing = False
         self.conversation_id: str | None = None  # None until a new chat has its first message
         self.voice = VoiceChoice()
-        self.messages: list[Message] = []
+        self.messages: list[Message] = []  # the end of the branch on show; see `message_at`
 
     @property
     def writing(self) -> Writing | None:
         return self._writing.get(self.conversation_id or "")
 
-    def conversations(self) -> list[Conversation]:
-        return self._store.all()
+    def is_writing(self, conversation_id: str) -> bool:
+        return conversation_id in self._writing
+
+    @property
+    def count(self) -> int:
+        return self.messages[-1].depth + 1 if self.messages else 0
+
+    def message_at(self, depth: int) -> Message:
+        """Read further back when it is asked for, so that opening costs the same at any length."""
+        if (missing := self.messages[0].depth - depth) > 0:
+            self.messages[:0] = self._store.branch(self.messages[0].parent_id, missing + _PAGE)
+        return self.messages[max(depth - self.messages[0].depth, 0)]
 
     def siblings(self, message: Message) -> list[str]:
         return self._store.siblings(self.conversation_id or "", message)
 
+    def prompt_of(self, reply: Message) -> str | None:
+        return self._store.prompt(reply.id)
+
     def open(self, conversation_id: str | None) -> None:
-        """Show a conversation, or with None a new one in the same voice."""
+        """Show a conversation, or with None a new one with the same model and adapters."""
         conversation = self._store.get(conversation_id)
         self.conversation_id = conversation.id if conversation else None
-        self.voice = conversation.voice if conversation else self.voice
-        self._reload()
-        self.list_changed.emit()
-        self.voice_changed.emit()
+        if conversation and conversation.voice.model_id:
+            self.voice = conversation.voice
+        elif conversation:  # It was imported.
+            self.voice = conversation.voice.changed(model_id=self.voice.model_id)
+        elif not any(saved.choice == self.voice for saved in self._core.voices.all()):
+            self.voice = VoiceChoice(model_id=self.voice.model_id, adapters=self.voice.adapters)
+        self._load()
+        self.opened.emit()
+        for signal in (
+            self.messages_changed,
+            self.list_changed,
+            self.voice_changed,
+            self.queue_changed,
+        ):
+            signal.emit()
         # Merely reading an old conversation must not push a large model out of memory.
         if self._engine.is_at_hand(self.voice):
             self._engine.warm(self.voice)
 
-    def _reload(self) -> None:
+    def jump_to(self, conversation_id: str, message_id: str | None, terms: Sequence[str]) -> None:
+        self.open(conversation_id)
+        for message in self._store.branch(message_id, 1) if self.messages else ():
+            if message.depth >= self.count or self.message_at(message.depth).id != message.id:
+                self._store.show_branch(conversation_id, message.id)
+                self._reload()
+            self.jumped.emit(message.depth, list(terms))
+
+    def _load(self) -> None:
         conversation = self._store.get(self.conversation_id)
-        self.messages = self._store.branch(conversation.leaf_id if conversation else None)
+        self.messages = self._store.branch(conversation.leaf_id if conversation else None, _PAGE)
         if self.writing and self.messages and self.messages[-1].id == self.writing.message.id:
             self.messages[-1] = self.writing.message
+
+    def _reload(self) -> None:
+        self._load()
         self.messages_changed.emit()
 
     def set_voice(self, voice: VoiceChoice) -> None:
@@ -76,38 +120,100 @@ class ChatState(QObject):
         self.voice_changed.emit()
         self._engine.warm(voice)
 
-    def rename(self, conversation_id: str, title: str) -> None:
-        if title.strip():
-            self._store.rename(conversation_id, title.strip())
-        self.list_changed.emit()
-
-    def delete(self, conversation_id: str) -> None:
-        self.stop(conversation_id)
-        self._store.delete(conversation_id)
-        if conversation_id == self.conversation_id:
-            self.open(None)
-        self.list_changed.emit()
-
     def show_branch(self, message_id: str) -> None:
-        if self.conversation_id and not self.writing:
+        if self.conversation_id:
             self._store.show_branch(self.conversation_id, message_id)
             self._reload()
 
-    def send(self, text: str, **sampling: object) -> bool:
+    @property
+    def queued(self) -> list[Draft]:
+        return self._core.drafts.queued(self.conversation_id) if self.conversation_id else []
+
+    def unqueue(self, index: int) -> Draft:
+        queued = self.queued
+        draft = queued.pop(index)
+        self._core.drafts.set_queued(self.conversation_id or "", queued)
+        self.queue_changed.emit()
+        return draft
+
+    def send(self, message: str | Draft, **sampling: object) -> bool:
         """Return whether the message was taken. `sampling` overrides the saved settings."""
-        if self.writing or not text.strip():
+        draft = Draft(text=message) if isinstance(message, str) else message
+        if not draft.for_model.strip():
             return False
         if self.conversation_id is None:
-            self.conversation_id = self._store.create(title_from(text), self.voice).id
-        parent_id = self.messages[-1].id if self.messages else None
-        message = self._store.append(self.conversation_id, parent_id, "user", text)
-        self._reply_to(self.conversation_id, message.id, sampling)
+            title = title_from(draft.text.strip() or draft.attachments[0].name)
+            self.conversation_id = self._store.create(title, self.voice).id
+        self._store.set_voice(self.conversation_id, self.voice)
+        if self.writing:
+            self._core.drafts.set_queued(self.conversation_id, [*self.queued, draft])
+            self.queue_changed.emit()
+        else:
+            parent_id = self.messages[-1].id if self.messages else None
+            self._ask(self.conversation_id, parent_id, draft, sampling)
+            self.sent.emit()
         return True
 
-    def retry(self, reply: Message) -> None:
-        """Answer again in the current voice, as a new branch beside the old reply."""
+    def _ask(
+        self, conversation_id: str, parent_id: str | None, draft: Draft, sampling: dict[str, object]
+    ) -> None:
+        message = self._store.append(
+            conversation_id, parent_id, "user", draft.text, attachments=draft.attachments
+        )
+        self._reply_to(conversation_id, message.id, sampling)
+
+    def edit(self, message: Message, text: str) -> None:
+        """Put the new text beside the old, as a branch. A user's message is then answered."""
+        if not self.conversation_id or self.writing:
+            return
+        if message.role == "user":
+            self._ask(
+                self.conversation_id,
+                message.parent_id,
+                Draft(text=text, attachments=message.attachments),
+                {},
+            )
+            self.sent.emit()
+            return
+        details = message.details and ReplyDetails(voice=message.details.voice, ending="edited")
+        self._store.append(
+            self.conversation_id,
+            message.parent_id,
+            message.role,
+            text,
+            details,
+            reasoning=message.reasoning,
+        )
+        self._reload()
+
+    def retry(self, message: Message) -> None:
+        """Answer again in the current voice, as a new branch beside any earlier reply."""
+        parent_id = message.parent_id if message.role == "assistant" else message.id
         if self.conversation_id and not self.writing:
-            self._reply_to(self.conversation_id, reply.parent_id, {})
+            self._reply_to(self.conversation_id, parent_id, {})
+            self.sent.emit()
+
+    def go_on(self, reply: Message) -> None:
+        """Continue a reply from where it ends, as a new branch."""
+        if self.conversation_id and not self.writing:
+            self._reply_to(self.conversation_id, reply.parent_id, {}, reply)
+            self.sent.emit()
+
+    def delete_message(self, message: Message) -> None:
+        if not (conversation_id := self.conversation_id) or self.writing:
+            return
+        following, stamp = (
+            self.count - message.depth - 1,
+            self._store.delete_message(conversation_id, message),
+        )
+        self._reload()
+
+        def undo() -> None:
+            self._store.restore_message(conversation_id, message, stamp)
+            self.open(conversation_id)
+
+        text = "Deleted the message and what followed it." if following else "Deleted the message."
+        self._notices.put("undo", Notice(text, remedy=Remedy("Undo", undo)))
 
     def stop(self, conversation_id: str | None = None) -> None:
         if writing := self._writing.get(conversation_id or self.conversation_id or ""):
@@ -117,18 +223,28 @@ class ChatState(QObject):
                 self._tasks.post(writing.waiting.cancel)  # by when it has begun, and can tidy up
 
     def stop_all(self) -> None:
+        self._closing = True
         for conversation_id in self._writing:
             self.stop(conversation_id)
 
     def _reply_to(
-        self, conversation_id: str, parent_id: str | None, sampling: dict[str, object]
+        self,
+        conversation_id: str,
+        parent_id: str | None,
+        sampling: dict[str, object],
+        begun: Message | None = None,
     ) -> None:
-        message = self._store.append(conversation_id, parent_id, "assistant", "", ReplyDetails())
+        content, reasoning = (begun.content, begun.reasoning) if begun else ("", "")
+        message = self._store.append(
+            conversation_id, parent_id, "assistant", content, ReplyDetails(), reasoning=reasoning
+        )
+        stored = self._store.get(conversation_id)
+        voice = stored.voice if stored and conversation_id != self.conversation_id else self.voice
         writing = self._writing[conversation_id] = Writing(message)
         writing.progress = self._tasks.progress(lambda step: self._stepped(writing, step))
-        work = self._write(conversation_id, writing, self.voice, sampling)
-        writing.waiting = self._tasks.spawn(work)
-        self._reload()
+        writing.waiting = self._tasks.spawn(self._write(conversation_id, writing, voice, sampling))
+        if conversation_id == self.conversation_id:
+            self._reload()
         self.list_changed.emit()
 
     async def _write(
@@ -139,18 +255,23 @@ class ChatState(QObject):
         sampling: dict[str, object],
     ) -> None:
         update: Latest[Message] = Latest(lambda message: self._grew(writing, message))
+        message = writing.message
+
+        def write() -> None:
+            request = self._core.request(self._store.branch(message.parent_id), voice)
+            begun = (
+                (message.reasoning, message.content)
+                if message.reasoning or message.content
+                else None
+            )
+            request = replace(request, sampling=request.sampling.changed(sampling), begun=begun)
+            self._core.write_into(message, request, writing.progress, update)
+
         try:
             async with self._engine.turn:
                 writing.waiting = None
                 self._engine.using(voice)
-                request = self._core.request(self._store.branch(writing.message.parent_id), voice)
-                request = replace(request, sampling=request.sampling.changed(sampling))
-                await self._tasks.in_thread(
-                    lambda: self._core.write_into(
-                        writing.message, request, writing.progress, update
-                    ),
-                    writing.progress,
-                )
+                await self._tasks.in_thread(write, writing.progress)
         except asyncio.CancelledError:
             update.flush()
             self._end(writing, ending="cancelled")
@@ -162,6 +283,19 @@ class ChatState(QObject):
             del self._writing[conversation_id]
             self._engine.settle()
             self._grew(writing, writing.message)
+            self.list_changed.emit()
+        self._send_next(conversation_id, writing.message)
+
+    def _send_next(self, conversation_id: str, reply: Message) -> None:
+        """After a failure the queue waits, since the next message would fail too."""
+        queued, has_failed = (
+            self._core.drafts.queued(conversation_id),
+            reply.details and reply.details.error,
+        )
+        if queued and not (has_failed or self._closing) and self._store.get(conversation_id):
+            self._ask(conversation_id, reply.id, queued[0], {})
+            self._core.drafts.set_queued(conversation_id, queued[1:])
+        self.queue_changed.emit()
 
     def _end(self, writing: Writing, **details: object) -> None:
         ended = (writing.message.details or ReplyDetails()).changed(**details)
@@ -177,4 +311,4 @@ class ChatState(QObject):
         writing.message = message
         if self.messages and self.messages[-1].id == message.id:
             self.messages[-1] = message
-            self.reply_changed.emit(message)
+        self.reply_changed.emit(message)

@@ -12,7 +12,7 @@ from app.adapters.preparer import BUILDING
 from app.chat.core import Core
 from app.chat.records import VoiceChoice
 from app.engine.events import Loaded
-from app.errors import UserError
+from app.errors import Cancelled, UserError
 from app.progress import Progress, Step
 from app.ui.state.notices import Notice, Notices, Remedy
 from app.ui.state.tasks import Tasks
@@ -80,13 +80,18 @@ class EngineState(QObject):
 
     async def run(self, voice: VoiceChoice, work: Callable[[], T], progress: Progress) -> T:
         """Do blocking work that needs the engine, when its turn comes."""
-        async with self.turn:
+        waiting = asyncio.ensure_future(self.turn.acquire())
+        with progress.interrupted_by(lambda: self._tasks.post(waiting.cancel)):
+            await asyncio.wait([waiting])
+        if waiting.cancelled():
+            raise Cancelled
+        try:
             progress.check()
             self.using(voice)
-            try:
-                return await self._tasks.in_thread(work, progress)
-            finally:
-                self.settle()
+            return await self._tasks.in_thread(work, progress)
+        finally:
+            self.turn.release()
+            self.settle()
 
     def using(self, voice: VoiceChoice) -> None:
         self._last, self.model_id = voice, voice.model_id

@@ -117,6 +117,8 @@ class EvaluationState(QObject):
             await self._engine.run(VoiceChoice(model_id=model_id), work, progress)
             if errors := [f"{c.contestant.label}: {c.error}" for c in results.columns if c.error]:
                 self._notices.put("evaluation", Notice(errors[0], is_error=True))
+            elif notes := dict.fromkeys(note for c in results.columns for note in c.notes):
+                self._notices.put("evaluation", Notice(" ".join(list(notes)[:2])))
         except Exception as error:
             self._notices.report(error, "evaluation")
         self._progress = self.step = None

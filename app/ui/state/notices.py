@@ -48,6 +48,13 @@ class Notices(QObject):
             self.shown |= {topic: notice} if notice else {}
             self.changed.emit()
 
+    def apply(self, topic: str) -> None:
+        """Take a notice away, and do what it offered."""
+        notice = self.shown.get(topic)
+        self.put(topic, None)
+        if notice and notice.remedy:
+            notice.remedy.run()
+
     def dismiss(self, topic: str) -> None:
         if notice := self.shown.get(topic):
             self._dismissed.add(notice.text)

@@ -84,7 +84,8 @@ class VoiceState(QObject):
         self._notices.put("proposal", None)
         model = self._library.model(voice.model_id)
         adapters = filter(None, (self._library.adapter(chosen.id) for chosen in voice.adapters))
-        if any(self._library.fit(adapter, model).may_derive for adapter in adapters):
+        is_same = (voice.model_id, voice.adapters) == (self.current.model_id, self.current.adapters)
+        if not is_same and any(self._library.fit(a, model).may_derive for a in adapters):
             self._proposal = ticket = object()
             self._tasks.spawn(self._examine(voice, ticket))
         else:

@@ -5,8 +5,10 @@ from PySide6.QtCore import QObject, Signal
 from app.chat.core import Core
 from app.ui.state.chat import ChatState
 from app.ui.state.compare import CompareState
+from app.ui.state.draft import DraftState
 from app.ui.state.engine import EngineState
 from app.ui.state.evaluation import EvaluationState
+from app.ui.state.history import HistoryState
 from app.ui.state.library import LibraryState
 from app.ui.state.notices import Notice, Notices
 from app.ui.state.shading import ShadingState
@@ -16,6 +18,7 @@ from app.ui.state.voice import VoiceState
 
 class Workspace(QObject):
     settings_changed = Signal()
+    page_wanted = Signal(str)
 
     def __init__(self, core: Core) -> None:
         super().__init__()
@@ -24,9 +27,13 @@ class Workspace(QObject):
         self.tasks = Tasks(self.notices.report)
         self.settings = core.settings.load()
         self.engine = EngineState(core, self.tasks, self.notices)
-        self.chat = ChatState(core, self.tasks, self.engine)
+        self.chat = ChatState(core, self.tasks, self.notices, self.engine)
         self.library = LibraryState(core, self.tasks, self.notices, self.engine, self.chat)
         self.voice = VoiceState(core, self.tasks, self.notices, self.chat, self.library)
+        self.history = HistoryState(core, self.tasks, self.notices, self.chat, self.library)
+        self.draft = DraftState(
+            core, self.tasks, self.notices, self.engine, self.chat, self.library
+        )
         self.shading = ShadingState(core, self.tasks, self.notices, self.engine)
         self.compare = CompareState(core, self.tasks, self.engine, self.chat)
         self.evaluation = EvaluationState(core, self.tasks, self.notices, self.engine, self.library)
@@ -35,10 +42,16 @@ class Workspace(QObject):
 
     def resume(self) -> None:
         """Go on where the user left off."""
-        if latest := next(iter(self.chat.conversations()), None):
+        if latest := self.history.latest:
             self.chat.open(latest.id)
-        elif self.library.models:
+        if self.chat.voice.model_id is None and self.library.models:
             self.voice.choose_model(self.library.models[0])
+
+    def catch_up(self) -> None:
+        """A command or a trainer may have changed things while another window was in front."""
+        self.library.refresh()
+        self.library.follow_sources()
+        self.history.changed.emit()
 
     def save_settings(self, **sections: object) -> None:
         before, self.settings = self.settings, self.core.settings.save(**sections)
@@ -47,5 +60,7 @@ class Workspace(QObject):
             self.engine.warm(self.chat.voice)
 
     async def close(self) -> None:
+        self.draft.close()
         self.chat.stop_all()
         await self.tasks.close()
+        self.core.conversations.purge()  # Undo goes with the window.

@@ -1,0 +1,52 @@
+"""What the user has typed, attached or queued, and not yet had answered."""
+
+from collections.abc import Sequence
+
+from pydantic import ConfigDict, TypeAdapter
+
+from app.chat.records import ATTACHMENTS, Attachment, Draft
+from app.database import Database
+from app.wording import well_formed
+
+_QUEUE = TypeAdapter(list[Draft], config=ConfigDict(defer_build=True))
+
+
+class DraftStore:
+    """A chat that has not begun has the id None."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def _read(self, conversation_id: str | None, column: str) -> str:
+        query = f"SELECT {column} FROM drafts WHERE conversation_id = ?"
+        return next((row[0] for row in self._database.rows(query, conversation_id or "")), "")
+
+    def _write(self, conversation_id: str | None, column: str, value: str) -> None:
+        self._database.rows(
+            f"INSERT INTO drafts (conversation_id, {column}) VALUES (?, ?) "
+            f"ON CONFLICT (conversation_id) DO UPDATE SET {column} = excluded.{column}",
+            conversation_id or "",
+            value,
+        )
+
+    def get(self, conversation_id: str | None) -> Draft:
+        saved = self._read(conversation_id, "attachments")
+        attachments = ATTACHMENTS.validate_json(saved) if saved not in ("", "[]") else ()
+        return Draft(text=self._read(conversation_id, "text"), attachments=attachments)
+
+    def set_text(self, conversation_id: str | None, text: str) -> None:
+        self._write(conversation_id, "text", well_formed(text))
+
+    def set_attachments(
+        self, conversation_id: str | None, attachments: Sequence[Attachment]
+    ) -> None:
+        self._write(
+            conversation_id, "attachments", ATTACHMENTS.dump_json(tuple(attachments)).decode()
+        )
+
+    def queued(self, conversation_id: str | None) -> list[Draft]:
+        saved = self._read(conversation_id, "queued")
+        return _QUEUE.validate_json(saved) if saved not in ("", "[]") else []
+
+    def set_queued(self, conversation_id: str, queued: list[Draft]) -> None:
+        self._write(conversation_id, "queued", _QUEUE.dump_json(queued).decode())

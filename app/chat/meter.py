@@ -1,0 +1,83 @@
+"""Measuring the next prompt before it is sent."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from app.chat.budget import LONGEST_TOKENS, Prompt, fit_to_context, room_for_prompt
+from app.chat.core import Core, is_in_prompt
+from app.chat.passages import excerpted
+from app.chat.records import Draft, Message
+from app.chat.speaker import Speaker
+from app.chat.turns import Turn
+from app.progress import Progress
+
+_PAGE, _SAMPLE = 64, 20_000
+_SHARE_FOR_PASSAGES = 0.75  # The rest is for the conversation that follows.
+
+
+@dataclass(frozen=True)
+class Reading:
+    tokens: int  # of the whole prompt; or, if it is too long, of the message alone
+    context: int
+    room: int
+    prompt: str = ""
+    first_seen: str | None = None  # the oldest message that fits, if some do not
+    is_too_long: bool = False
+
+
+@dataclass(frozen=True)
+class Meter:
+    core: Core
+    speaker: Speaker
+    max_tokens: int | None
+    progress: Progress
+
+    @property
+    def room(self) -> int:
+        return room_for_prompt(self.speaker.loaded.context, self.max_tokens)
+
+    def _build(self, turns: Sequence[Turn]) -> Prompt:
+        return self.core.speakers.prompt(
+            self.speaker, self.speaker.with_system(turns), self.progress
+        )
+
+    def alone(self, draft: Draft) -> int:
+        """Count a message's tokens with no history. One far too long is judged from its start."""
+        text = draft.for_model
+        sample = text[: max(LONGEST_TOKENS * self.speaker.loaded.context, _SAMPLE)]
+        return (
+            len(self._build([Turn("user", sample)]).ids) * max(len(text), 1) // max(len(sample), 1)
+        )
+
+    def with_excerpts(self, draft: Draft) -> Draft:
+        if not any(attachment.is_excerpt for attachment in draft.attachments):
+            return draft
+        return excerpted(draft, lambda d: self.alone(d) <= self.room * _SHARE_FOR_PASSAGES)
+
+    def read(self, leaf_id: str | None, draft: Draft) -> Reading:
+        context, history = self.speaker.loaded.context, self._recent(leaf_id)
+        turns = [Turn(message.role, message.for_model) for message in history]
+        if draft.for_model.strip():
+            # Typed text may squeeze the reply, but a file has another way to go.
+            limit = self.room if draft.attachments else context - 1
+            if (needed := self.alone(draft)) > limit:
+                return Reading(needed, context, limit, is_too_long=True)
+            turns.append(Turn("user", draft.for_model))
+        if not turns:
+            return Reading(0, context, self.room)
+        prompt, left_out = fit_to_context(turns, context, self.max_tokens, self._build)
+        dialogue = history[1:] if history and history[0].role == "system" else history
+        # The marker stands above the first message that fits, or above the last if none does.
+        first = dialogue[min(left_out, len(dialogue) - 1)].id if left_out else None
+        return Reading(len(prompt.ids), context, self.room, prompt.text, first)
+
+    def _recent(self, leaf_id: str | None) -> list[Message]:
+        """Read back only as far as could possibly fit."""
+        messages: list[Message] = []
+        wanted = LONGEST_TOKENS * self.speaker.loaded.context
+        while leaf_id and wanted > 0:
+            self.progress.check()
+            page = self.core.conversations.branch(leaf_id, _PAGE)
+            messages, leaf_id = page + messages, page[0].parent_id if page else None
+            wanted -= sum(len(message.for_model) + LONGEST_TOKENS for message in page)
+        return list(filter(is_in_prompt, messages))

@@ -1,0 +1,1 @@
+"""Conversations in and out, as files."""

@@ -1,0 +1,53 @@
+"""Deciding what a file that is dropped on the window is for."""
+
+from pathlib import Path
+
+from PySide6.QtCore import QMimeData
+
+from app.ui.state.workspace import Workspace
+
+_WEIGHTS = (".gguf", ".safetensors", ".bin", ".pt", ".pth", ".npz", ".zip")
+_PROMPT_FILES = (".txt", ".csv", ".tsv", ".jsonl", ".ndjson", ".json")
+_SAVED_BY_TRAINERS = (".json", ".jinja", ".model")
+
+
+def sources_in(data: QMimeData) -> list[str]:
+    """Return what was dropped, GGUFs first, since one may be the base of an adapter beside it."""
+    found = [url.toLocalFile() if url.isLocalFile() else url.toString() for url in data.urls()]
+    return sorted(found, key=lambda source: Path(source).suffix.lower() != ".gguf")
+
+
+def take_drop(
+    workspace: Workspace, source: str, *, for_evaluation: bool, on_composer: bool
+) -> bool:
+    """Return whether it was attached to the message."""
+    from app.chat.transfer.reading import is_chat_export
+
+    path = Path(source)
+    if not path.is_file():
+        workspace.library.add(source)
+    elif for_evaluation and path.suffix.lower() in _PROMPT_FILES:
+        workspace.evaluation.open_file(path)
+    elif not on_composer and is_chat_export(path):
+        workspace.history.import_file(path)
+    elif path.suffix.lower() in _WEIGHTS or (not on_composer and _is_beside_weights(path)):
+        workspace.library.add(source)
+    else:
+        workspace.draft.attach(path)
+        return True
+    return False
+
+
+def _is_beside_weights(path: Path) -> bool:
+    """A trainer's own files stand for its folder. A script or a note that lies there does not."""
+    from app.adapters.places import looks_like_adapter
+
+    if path.suffix.lower() not in (*_SAVED_BY_TRAINERS, "") and path.name.lower() not in (
+        "readme.md",
+        "merges.txt",
+    ):
+        return False
+    with path.open("rb") as file:
+        is_gguf = file.read(4) == b"GGUF"
+    is_checkpoint = path.name.lower() == "config.json" and any(path.parent.glob("*.safetensors"))
+    return is_gguf or is_checkpoint or looks_like_adapter(path)

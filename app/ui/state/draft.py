@@ -1,0 +1,225 @@
+"""The message being written: its text, its attachments, and how much of the context it takes."""
+
+import asyncio
+from functools import partial
+from pathlib import Path
+
+from PySide6.QtCore import QObject, QTimer, Signal
+
+from app.chat.core import Core
+from app.chat.meter import Meter, Reading
+from app.chat.records import Attachment, Draft, Passage, VoiceChoice
+from app.errors import UserError
+from app.progress import Progress
+from app.ui.state.chat import ChatState
+from app.ui.state.engine import EngineState
+from app.ui.state.library import LibraryState
+from app.ui.state.notices import Notice, Notices, Remedy
+from app.ui.state.tasks import Tasks
+from app.wording import some_of, well_formed
+
+_PAUSE_MS = 200
+
+
+class DraftState(QObject):
+    replaced = Signal()  # The text changed, and not by typing.
+    attachments_changed = Signal()
+    measured = Signal()
+
+    def __init__(
+        self,
+        core: Core,
+        tasks: Tasks,
+        notices: Notices,
+        engine: EngineState,
+        chat: ChatState,
+        library: LibraryState,
+    ) -> None:
+        super().__init__()
+        self._core = core
+        self._tasks = tasks
+        self._notices = notices
+        self._engine = engine
+        self._chat = chat
+        self._library = library
+        self._owner: str | None = None
+        self._is_saved = True
+        self._busy = asyncio.Lock()  # A message is not sent before its files have been read.
+        self._file_reads: set[asyncio.Task[None]] = set()
+        self._measuring = self._is_stale = False
+        self.draft = core.drafts.get(None)
+        self.reading: Reading | None = None
+        self.excerpts: tuple[Attachment, ...] = ()  # what would be sent, if it is not everything
+        self._pause = QTimer(self)
+        self._pause.setSingleShot(True)
+        self._pause.setInterval(_PAUSE_MS)
+        self._pause.timeout.connect(self._paused)
+        chat.opened.connect(self._swap)
+        for signal in (chat.messages_changed, chat.voice_changed, engine.settled, library.changed):
+            signal.connect(self._pause.start)
+
+    def set_text(self, text: str) -> None:
+        if text != self.draft.text:
+            self.draft, self._is_saved = self.draft.changed(text=text), False
+            if not self._pause.isActive():
+                self._pause.start()
+
+    def save(self) -> None:
+        if not self._is_saved:
+            self._is_saved = True
+            self._core.drafts.set_text(self._owner, self.draft.text)
+
+    def close(self) -> None:
+        self._pause.stop()
+        self._pause.blockSignals(True)
+        self.save()
+
+    def _swap(self) -> None:
+        self.save()
+        self._owner, self.reading = self._chat.conversation_id, None
+        self.draft, self.excerpts = self._core.drafts.get(self._owner), ()
+        self._notices.put("length", None)
+        for signal in (self.replaced, self.attachments_changed, self.measured):
+            signal.emit()
+
+    def _put(self, draft: Draft) -> None:
+        if draft.attachments != self.draft.attachments:
+            self._core.drafts.set_attachments(self._owner, draft.attachments)
+        is_new_text = draft.text != self.draft.text
+        self.draft, self.excerpts, self._is_saved = draft, (), False
+        self.save()
+        self._notices.put("length", None)
+        if is_new_text:
+            self.replaced.emit()
+        self.attachments_changed.emit()
+        self._pause.start()
+
+    def attach(self, path: Path) -> None:
+        from app.chat.documents import read_document
+
+        async def read(owner: str | None) -> None:
+            async with self._busy:
+                found = await self._library.work(
+                    lambda p: read_document(path, p), f"attach {path.name}"
+                )
+                if found and owner == self._owner:
+                    self._put(self.draft.changed(attachments=(*self.draft.attachments, found)))
+                elif found:
+                    earlier = self._core.drafts.get(owner).attachments
+                    self._core.drafts.set_attachments(owner, [*earlier, found])
+
+        self._file_reads.add(task := self._tasks.spawn(read(self._owner)))
+        task.add_done_callback(self._file_reads.discard)
+
+    def attach_text(self, name: str, text: str) -> None:
+        new = Attachment(name=name, passages=(Passage(text=well_formed(text)),))
+        self._put(self.draft.changed(attachments=(*self.draft.attachments, new)))
+
+    def detach(self, index: int) -> None:
+        kept = self.draft.attachments
+        self._put(self.draft.changed(attachments=kept[:index] + kept[index + 1 :]))
+
+    def use_passages(self) -> None:
+        """Have the longest attachments searched, and leave short ones whole."""
+        attachments = self.draft.attachments
+        longest = max((len(a.for_model) for a in attachments if not a.is_excerpt), default=0)
+        chosen = (
+            a.changed(is_excerpt=True) if len(a.for_model) * 4 >= longest else a
+            for a in attachments
+        )
+        self._put(self.draft.changed(attachments=tuple(chosen)))
+
+    def take_back(self, index: int) -> None:
+        """Move a queued message back to where it can be edited."""
+        queued, own = self._chat.unqueue(index), self.draft
+        text = "\n\n".join(filter(None, [queued.text, own.text]))
+        self._put(Draft(text=text, attachments=queued.attachments + own.attachments))
+
+    def send(self) -> None:
+        if self.draft.attachments or self._file_reads:
+            self._tasks.spawn(self._check_and_send(self._owner))
+        elif not (self.reading and self.reading.is_too_long and self._is_saved):
+            self._hand_over(self.draft)
+
+    def _hand_over(self, draft: Draft) -> None:
+        if self._chat.send(draft.changed(text=well_formed(draft.text))):
+            self._put(Draft())
+            self._owner = self._chat.conversation_id
+
+    async def _check_and_send(self, owner: str | None) -> None:
+        async with self._busy:
+            draft, voice, progress = self.draft, self._chat.voice, Progress()
+            if owner != self._owner or not draft.for_model.strip():
+                return
+            measured = await self._tasks.in_thread(lambda: self._measure(voice, None, draft))
+            if measured is None:  # Counting takes the model's tokenizer.
+                await self._engine.run(voice, lambda: self._load(voice, progress), progress)
+                measured = await self._tasks.in_thread(lambda: self._measure(voice, None, draft))
+            if measured is None or (owner, draft) != (self._owner, self.draft):
+                return
+            if measured[0].is_too_long:
+                self._show(*measured)
+            else:
+                self._hand_over(measured[1])
+
+    def _load(self, voice: VoiceChoice, progress: Progress) -> None:
+        settings = self._core.settings.load().engine.with_environment()
+        self._core.speakers.ready(self._core.speakers.cast(voice, progress), settings, progress)
+
+    def _measure(
+        self, voice: VoiceChoice, leaf_id: str | None, draft: Draft
+    ) -> tuple[Reading, Draft] | None:
+        progress, speakers = Progress(), self._core.speakers
+        if (
+            speaker := speakers.for_counting(speakers.cast(voice, progress, follow=False), progress)
+        ) is None:
+            return None
+        sampling = voice.sampling or self._core.settings.load().sampling
+        meter = Meter(self._core, speaker, sampling.max_tokens, progress)
+        draft = meter.with_excerpts(draft)
+        return meter.read(leaf_id, draft), draft
+
+    def _paused(self) -> None:
+        self.save()
+        self._is_stale = True
+        if not self._measuring:
+            self._measuring = True
+            self._tasks.spawn(self._keep_measuring())
+
+    async def _keep_measuring(self) -> None:
+        try:
+            while self._is_stale:
+                self._is_stale, chat = False, self._chat
+                owner, voice, draft = self._owner, chat.voice, self.draft
+                leaf_id = chat.messages[-1].id if chat.messages else None
+                try:
+                    measured = await self._tasks.in_thread(
+                        partial(self._measure, voice, leaf_id, draft)
+                    )
+                except (UserError, OSError):
+                    measured = None  # Sending would say what is wrong, and with a remedy.
+                if owner == self._owner and draft.attachments is self.draft.attachments:
+                    self._show(*measured or (None, Draft()))
+        finally:
+            self._measuring = False
+
+    def _show(self, reading: Reading | None, sent: Draft) -> None:
+        self.reading = reading
+        self._notices.put(
+            "length", self._too_long(reading) if reading and reading.is_too_long else None
+        )
+        if sent.attachments != self.excerpts and any(a.is_excerpt for a in sent.attachments):
+            self.excerpts = sent.attachments
+            self.attachments_changed.emit()
+        self.measured.emit()
+
+    def _too_long(self, reading: Reading) -> Notice:
+        sizes = f"about {reading.tokens:,} tokens, and there is room for {reading.room:,}"
+        if whole := [a.name for a in self.draft.attachments if not a.is_excerpt]:
+            remedy = Remedy("Use the most relevant passages", self.use_passages)
+            return Notice(
+                f"With {some_of(whole)}, this message is too long: {sizes}.", True, remedy
+            )
+        return Notice(
+            f"This message is too long: {sizes}. Shorten it, or raise the context size.", True
+        )

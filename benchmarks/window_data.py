@@ -1,0 +1,58 @@
+"""Conversations and replies for the window's benchmark."""
+
+import itertools
+import random
+import re
+from collections.abc import Iterator
+
+from app.chat.core import Core
+from app.chat.records import ReplyDetails, VoiceChoice
+from app.models import synthetic
+from app.paths import Paths
+from app.progress import Progress
+
+_WORDS = re.findall(
+    r"\w+",
+    "the a parrot nectar adapter layer weight of in to and is forest sings green 鹦鹉 quickly",
+)
+_random = random.Random(0)
+
+
+def _sentence() -> str:
+    return " ".join(_random.choices(_WORDS, k=14)).capitalize() + "."
+
+
+def _function(number: int) -> str:
+    return f'def step_{number}(x, scale=0.5):\n    """{_sentence()}"""\n    return x * scale + {number}\n\n'
+
+
+def _section(number: int) -> str:
+    return (
+        f"## Part {number}\n\n{_sentence()} **{_sentence()}** `code` {_sentence()}\n\n"
+        f"1. {_sentence()}\n2. {_sentence()}\n\n| a | b |\n|---|---|\n| {number} | two |\n\n"
+        f"```python\n{_function(number)}```\n\n"
+    )
+
+
+def reply_tokens(kind: str, count: int) -> Iterator[str]:
+    """Yield a "mixed" reply, or one that is a single block of "code" and is never closed."""
+    start, part = ("```python\n", _function) if kind == "code" else ("", _section)
+    texts = itertools.chain([start], map(part, itertools.count()))
+    tokens = (token for text in texts for token in re.findall(r" ?\w+|\s+|[^\w\s]+", text))
+    return itertools.islice(tokens, count)
+
+
+def fill_home(paths: Paths, conversations: int, lengths: tuple[int, ...] = ()) -> None:
+    """Make a tiny model, that many short conversations, and one titled by each of `lengths`."""
+    with Core(paths) as core:
+        folder = synthetic.write_checkpoint(paths.data / "tiny", synthetic.TINY)
+        voice = VoiceChoice(model_id=core.models.add(folder, Progress()).id)
+        core._database.rows("PRAGMA synchronous = OFF")
+        plan = [*((_sentence(), 4) for _ in range(conversations)), *((str(n), n) for n in lengths)]
+        for number, (title, length) in enumerate(plan):
+            chat, leaf = core.conversations.create(title, voice).id, None
+            for index in range(length // 2):
+                question = f"{_sentence()} Ticket{number}x{index}"
+                leaf = core.conversations.append(chat, leaf, "user", question).id
+                ended = ReplyDetails(ending="end")
+                leaf = core.conversations.append(chat, leaf, "assistant", _section(index), ended).id

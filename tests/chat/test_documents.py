@@ -1,0 +1,98 @@
+import pytest
+
+from app.chat.documents import read_document
+from app.chat.passages import excerpted, split
+from app.chat.records import Attachment, Draft, Passage
+from app.errors import UserError
+from app.progress import Progress
+from tests.support.documents import long_report, write_docx, write_pdf
+
+
+def pages_of(path):
+    return [(p.page, p.text) for p in read_document(path, Progress()).passages]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        *(
+            (e, "def größe():\n    return '€5'")
+            for e in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252")
+        ),
+        ("gbk", "这是一个关于鹦鹉的文件。\n它们喜欢吃花蜜和水果，住在澳大利亚。"),
+        ("big5", "這是一個關於鸚鵡的文件。\n牠們喜歡吃花蜜和水果，住在澳大利亞。"),
+        ("shift_jis", "これはオウムについての文書です。\n花の蜜と果物が好きです。"),
+        ("euc_kr", "이것은 앵무새에 관한 문서입니다.\n꽃의 꿀과 과일을 좋아합니다."),
+        ("cp1251", "Это документ о попугаях.\nОни любят нектар и фрукты."),
+    ],
+)
+def test_text_as_people_save_it(tmp_path, encoding, text):
+    (path := tmp_path / "Nötes.TXT").write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    assert pages_of(path) == [(None, text)]
+
+
+def test_a_pdf_keeps_its_page_numbers(tmp_path):
+    path = write_pdf(tmp_path / "Bérícht 报告.pdf", [["Café one", "two"], [], ["three"]])
+    assert pages_of(path) == [(1, "Café one\ntwo"), (3, "three")]
+
+
+def test_word_paragraphs_tables_pages_and_tracked_changes(tmp_path):
+    def p(*runs):
+        inside = "".join(f"<w:r>{run}</w:r>" for run in runs)
+        return f"<w:p><w:pPr><w:tabs><w:tab/></w:tabs></w:pPr>{inside}</w:p>"
+
+    cells = "".join(f"<w:tc>{p(f'<w:t>{text}</w:t>')}</w:tc>" for text in "ab")
+    body = p(
+        "<w:t>Gr</w:t>", "<w:t>üße</w:t><w:tab/><w:t>&lt;x&gt;</w:t>", "<w:delText>gone</w:delText>"
+    )
+    body += f"<w:tbl><w:tr>{cells}</w:tr></w:tbl>" + p('<w:br w:type="page"/><w:t>next</w:t>')
+    assert pages_of(write_docx(tmp_path / "a.docx", body)) == [
+        (1, "Grüße\t<x>\na | b"),
+        (2, "next"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda path: write_pdf(path, [[]]), "OCR"),
+        (lambda path: path.write_bytes(b"%PDF-1.4\nrubbish"), "damaged PDF"),
+        (lambda path: write_docx(path, "<w:p>"), "damaged Word"),
+        (lambda path: write_docx(path, "<w:p>" * 5000 + "</w:p>" * 5000), "damaged Word"),
+        (lambda path: path.write_bytes(b"\xd0\xcf\x11\xe0" + bytes(99)), "Save it as .docx"),
+        (lambda path: path.write_bytes(b"\x89PNG\r\n" + bytes(99)), "is a picture"),
+        (lambda path: path.write_bytes(bytes(range(1, 256)) + bytes(9)), "not a text file"),
+        (lambda path: path.write_bytes(b""), "no text"),
+        (lambda path: path.mkdir(), "not a file"),
+    ],
+)
+def test_what_cannot_be_read_says_why(tmp_path, make, cause):
+    make(tmp_path / "file")
+    with pytest.raises(UserError, match=cause):
+        read_document(tmp_path / "file", Progress())
+
+
+def chosen(attachment, question, room):
+    draft = Draft(text=question, attachments=(attachment.changed(is_excerpt=True),))
+    return excerpted(draft, lambda d: len(d.for_model) <= room).attachments[0]
+
+
+def test_the_most_relevant_passages_come_with_their_pages(tmp_path):
+    report = read_document(long_report(tmp_path / "r.pdf"), Progress())
+    assert (
+        chosen(report, 'Who are the "keepers" (NEAR the lighthouse)?', 800).label
+        == "r.pdf · page 17"
+    )
+    assert chosen(report, "Résumez.", 2000).label == "r.pdf · pages 1–3"
+    with pytest.raises(UserError, match="Not even one passage"):
+        chosen(report, "keeper", 50)
+
+
+def test_chinese_passages_and_their_lines():
+    lines = [f"第{n}行记录了当天的天气和补给情况。" for n in range(1, 400)]
+    lines[250] = "灯塔的看守人名叫小玛。"
+    whole = Attachment(name="a.txt", passages=(Passage(text="\n".join(lines)),))
+    assert "\n".join(passage.text for passage in split(whole)) == whole.passages[0].text
+    (passage,) = chosen(whole, "谁看守灯塔？", 800).passages
+    assert passage.text.split("\n") == lines[passage.lines[0] - 1 : passage.lines[1]]
+    assert lines[250] in passage.text
