@@ -14,11 +14,12 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import psutil
-from PySide6.QtCore import QAbstractEventDispatcher
+from PySide6.QtCore import Qt, QTimer
 
 from app.chat.reply import Reply
 from app.paths import PACKAGE, Paths
@@ -26,7 +27,7 @@ from app.ui import launch
 from app.ui.window import Window
 from benchmarks.window_data import fill_home, reply_tokens
 
-RATE, FRAME = 200, 0.016
+RATE, FRAME, _IDLE_BEAT = 200, 0.016, 0.0003
 # Each prints a line once its window has been painted and takes events.
 _WHEN_PAINTED = """
 import os
@@ -56,7 +57,7 @@ def report(name: str, text: str, passes: bool) -> None:
 
 def compare(name: str, times: list[float], against: list[float], limit: float) -> None:
     ours, theirs = statistics.median(times), statistics.median(against)
-    text = f"{ours * 1000:.1f} ms against {theirs * 1000:.1f} ms, {ours / theirs:.2f}x"
+    text = f"{ours * 1000:.4g} ms against {theirs * 1000:.4g} ms, {ours / theirs:.2f}x"
     report(name, text, ours / theirs <= limit)
 
 
@@ -118,36 +119,30 @@ async def stream(window: Window, kind: str, count: int) -> None:
         reply.note(ending="end")
         return reply
 
-    turns: list[tuple[float, float]] = []
-    woke, dispatcher = [0.0], QAbstractEventDispatcher.instance()
-
-    def wake() -> None:
-        woke[0] = woke[0] or time.perf_counter()
-
-    def rest() -> None:
-        if woke[0]:
-            turns.append((woke[0], time.perf_counter() - woke[0]))
-        woke[0] = 0
-
+    # A timer that is due every millisecond is late by the length of the turn before it.
+    beats: list[tuple[float, float]] = []
+    heart = QTimer(timerType=Qt.TimerType.PreciseTimer)
+    heart.timeout.connect(lambda: beats.append((time.perf_counter(), time.thread_time())))
     writer: Any = window.workspace.core.writer
     writer.write = write
     window.workspace.chat.send("Go on.")
     await asyncio.sleep(0.3)
-    dispatcher.awake.connect(wake)
-    dispatcher.aboutToBlock.connect(rest)
-    began, span = time.perf_counter(), count / RATE
-    while window.workspace.chat.writing:
+    heart.start(1)
+    while window.workspace.chat.writing or window.chat.transcript.replies[-1].text.is_busy:
         await asyncio.sleep(0.5)
-    dispatcher.awake.disconnect(wake)
-    dispatcher.aboutToBlock.disconnect(rest)
+    heart.stop()
+    began, span = beats[0][0], count / RATE
+    gaps = [(at - began, after - at, cpu - used) for (at, used), (after, cpu) in pairwise(beats)]
+    turns = [gap for gap in gaps if gap[2] > _IDLE_BEAT]  # Idle turns would flatter the share.
     assert window.chat.transcript.replies[-1].text.height() > count // 2
 
-    lengths = sorted(seconds for _, seconds in turns)
+    lengths = sorted(seconds for _, seconds, _ in turns)
     slow = lengths[int(len(lengths) * 0.99)]
-    text = f"99% of {len(lengths):,} turns within {slow * 1000:.1f} ms, the longest {lengths[-1] * 1000:.0f} ms"
+    text = f"99% of {len(lengths):,} busy turns within {slow * 1000:.1f} ms"
+    text += f", the longest {lengths[-1] * 1000:.0f} ms"
     report(f"streaming {kind}", text, slow < FRAME)
     first, last = (
-        [sum(s for at, s in turns if 0 <= (at - began) / span - start < 0.05) / (0.05 * count)]
+        [sum(cpu for at, _, cpu in turns if 0 <= at / span - start < 0.05) / (0.05 * count)]
         for start in (0, 0.94)
     )
     compare(f"streaming {kind}, a token of the last 5% against the first", last, first, 2)

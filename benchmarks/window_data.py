@@ -23,7 +23,7 @@ def _sentence() -> str:
 
 
 def _function(number: int) -> str:
-    return f'def step_{number}(x, scale=0.5):\n    """{_sentence()}"""\n    return x * scale + {number}\n\n'
+    return f'def step_{number}(x, by=0.5):\n    """{_sentence()}"""\n    return x * by + 1\n\n'
 
 
 def _section(number: int) -> str:

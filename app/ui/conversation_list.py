@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import date, datetime
 from functools import partial
 
-from PySide6.QtCore import QPoint, QRect, QRectF, QSize, Qt, Signal
+from PySide6.QtCore import QPoint, QRect, QRectF, QSize, Qt, QTimer, Signal
 from PySide6.QtGui import QDropEvent, QFont, QKeyEvent, QPainter
 from PySide6.QtWidgets import QListWidget, QListWidgetItem, QStyle, QStyledItemDelegate
 
@@ -130,7 +130,7 @@ class ConversationList(QListWidget):
         """Later, because a click on one of its items may be the cause, and several may follow."""
         if not self._is_stale:
             self._is_stale = True
-            self._workspace.tasks.post(self.fill)
+            QTimer.singleShot(0, self, self.fill)
 
     def fill(self) -> None:
         self._is_stale = self._has_more = False

@@ -24,6 +24,9 @@ class Field(QFrame):
     def show_value(self, value: Any) -> None:
         raise NotImplementedError
 
+    def set_name(self, name: str) -> None:
+        (self.focusProxy() or self).setAccessibleName(name)
+
 
 class Choice(Field):
     def __init__(self, options: Mapping[Any, str]) -> None:
@@ -157,6 +160,9 @@ class OptionalNumber(Field):
             lambda custom: self.edited.emit(number.value() if custom else unset)
         )
         self.setLayout(row(number, self.mode))
+
+    def set_name(self, name: str) -> None:
+        self.number.set_name(name)
 
     def show_value(self, value: Any) -> None:
         custom = value != self._unset

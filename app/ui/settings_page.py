@@ -72,7 +72,7 @@ class SettingsPage(QWidget):
 
     def _row(self, key: str, title: str, hint: str, field: Field) -> QWidget:
         self.fields[key] = field
-        (field.focusProxy() or field).setAccessibleName(title)
+        field.set_name(title)
         field.edited.connect(partial(self._save, key))
         if key in engine_variables():
             field.setEnabled(False)

@@ -92,7 +92,7 @@ class VoicePanel(QFrame):
 
     def _row(self, key: str, title: str, hint: str) -> QWidget:
         field, name = self.fields[key], label(title, "muted")
-        (field.focusProxy() or field).setAccessibleName(title)
+        field.set_name(title)
         field.edited.connect(partial(self._set_sampling, key))
         name.setToolTip(tooltip(hint))
         is_wide = field.sizeHint().width() > 150
