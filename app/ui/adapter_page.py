@@ -15,6 +15,7 @@ from app.ui.charts import HeatView
 from app.ui.dialogs import pick
 from app.ui.dropdown import Dropdown, Entry
 from app.ui.fields import Paragraph, TextList
+from app.ui.language import tr
 from app.ui.notice_area import NoticeArea
 from app.ui.state.notices import sentence_for
 from app.ui.state.workspace import Workspace
@@ -46,38 +47,44 @@ class AdapterPage(QWidget):
         self._measuring = Progress()
         self._title, self._sections = label(kind="title"), column(spacing=10)
         self.format, self.checkpoint = Dropdown("", 260), Dropdown("", 260)
-        self.format.setAccessibleName("Prompt format")
-        self.checkpoint.setAccessibleName("Checkpoint")
-        self.system, self.stop = Paragraph("System prompt"), TextList("None")
-        self.stop.line.setAccessibleName("Stop strings")
+        self.format.setAccessibleName(tr("Prompt format"))
+        self.checkpoint.setAccessibleName(tr("Checkpoint"))
+        self.system, self.stop = Paragraph(tr("System prompt")), TextList(tr("None"))
+        self.stop.line.setAccessibleName(tr("Stop strings"))
         self.system.edited.connect(lambda text: self._set(system=text))
         self.stop.edited.connect(lambda texts: self._set(stop=texts))
         self.heat, self._legend = HeatView(), label(kind="small", wrap=True)
         self._card_text = MarkdownView()
 
-        evaluate = Button("Find the best…", self._evaluate_run, icon="evaluate")
-        hint = "The latest is followed as training goes on."
-        self._run = card_of([described("Checkpoint", hint, evaluate, self.checkpoint)])
-        system = column(label("System prompt", "strong"), self.system, margins=(16, 12, 14, 14))
-        manner = card_of([
-            described("Prompt format", "The one that its training data was in.", self.format),
-            panel("", system),
-            described("Stop strings", r"Parted by commas. \n is a new line.", self.stop),
-        ])  # fmt: skip
-        card = panel("card", row(self._card_text, margins=18))
-        self._card = panel("", column(10, label("Model card", "heading"), card, spacing=10))
-        back = icon_button(
-            "Back to the library", partial(self._workspace.page_wanted.emit, "library"), "left"
+        evaluate = Button(tr("Find the best…"), self._evaluate_run, icon="evaluate")
+        hint = tr("The latest is followed as training goes on.")
+        self._run = card_of([described(tr("Checkpoint"), hint, evaluate, self.checkpoint)])
+        system = column(label(tr("System prompt"), "strong"), self.system, margins=(16, 12, 14, 14))
+        manner = card_of(
+            [
+                described(
+                    tr("Prompt format"), tr("The one that its training data was in."), self.format
+                ),
+                panel("", system),
+                described(
+                    tr("Stop strings"), tr("Parted by commas. \\n is a new line."), self.stop
+                ),
+            ]
         )
-        self._talk = Button("Chat with it", self._chat_with_it, "primary")
+        card = panel("card", row(self._card_text, margins=18))
+        self._card = panel("", column(10, label(tr("Model card"), "heading"), card, spacing=10))
+        back = icon_button(
+            tr("Back to the library"), partial(self._workspace.page_wanted.emit, "library"), "left"
+        )
+        self._talk = Button(tr("Chat with it"), self._chat_with_it, "primary")
         content = column(
             *(row(back, self._title, STRETCH, self._talk), 4, self._sections, self._run),
             *(
                 10,
-                label("What it changes", "heading"),
+                label(tr("What it changes"), "heading"),
                 panel("card", column(self.heat, self._legend, margins=16)),
             ),
-            *(10, label("How to speak to it", "heading"), manner, self._card, STRETCH),
+            *(10, label(tr("How to speak to it"), "heading"), manner, self._card, STRETCH),
             spacing=10,
             margins=(0, 26, 0, 18),
         )
@@ -123,7 +130,7 @@ class AdapterPage(QWidget):
         def from_file() -> None:
             pick(
                 self,
-                "Choose a template",
+                tr("Choose a template"),
                 lambda path: self._set(format="custom", template=read_template(path)),
                 folder=False,
             )
@@ -138,7 +145,7 @@ class AdapterPage(QWidget):
             for name in adapter.formats
         ]
         self.format.fill(
-            [*entries, Entry("Custom, from a file…", from_file, icon="file")], "Choose…"
+            [*entries, Entry(tr("Custom, from a file…"), from_file, icon="file")], tr("Choose…")
         )
         origin, use = adapter.origin, partial(self._library.use_checkpoint, adapter)
         self._run.setVisible(len(origin.checkpoints) > 1)
@@ -147,23 +154,29 @@ class AdapterPage(QWidget):
             for n in reversed(origin.checkpoints)
         ]
         self.checkpoint.fill(
-            [Entry("The latest", partial(use, None), current=not origin.pinned), *entries]
+            [Entry(tr("The latest"), partial(use, None), current=not origin.pinned), *entries]
         )
 
     def _model_row(self, adapter: Adapter, model: Model) -> QWidget:
         fit, plan = self._library.fit(adapter, model), self._library.plan(adapter, model)
-        how, controls = "Swaps live, with no reload.", []
+        how, controls = tr("Swaps live, with no reload."), []
         if plan and plan.reasons:
             how = plan.cost(adapter, model)
             if (path := self._preparer.derived_path(adapter, model, plan)).exists():
                 delete = partial(self._library.delete_copies, [path])
                 controls = [
-                    Button(f"Delete the copy ({size_text(plan.disk)})", delete, icon="trash")
+                    Button(
+                        tr("Delete the copy ({size})", size=size_text(plan.disk)),
+                        delete,
+                        icon="trash",
+                    )
                 ]
         elif fit.may_derive and plan is None:
-            how = "May need a derived copy of the model."
+            how = tr("May need a derived copy of the model.")
         return described(
-            f"Fits {model.name}", f"{how} It {fit.note}" if fit.note else how, *controls
+            tr("Fits {name}", name=model.name),
+            f"{how} It {fit.note}" if fit.note else how,
+            *controls,
         )
 
     def _no_model_row(self, adapter: Adapter) -> QWidget:
@@ -172,14 +185,16 @@ class AdapterPage(QWidget):
         offer = self._workspace.voice.offer_base(adapter)
         controls = [Button(offer.label, offer.run, icon="download")] if offer else []
         return described(
-            "Fits no installed model", why or "Add the model that it was trained on.", *controls
+            tr("Fits no installed model"),
+            why or tr("Add the model that it was trained on."),
+            *controls,
         )
 
     async def _measure(self, adapter: Adapter, model: Model | None) -> None:
         self._measuring.cancel()
         self._measuring = progress = Progress()
         self.heat.hide()
-        self._legend.setText("Measuring…")
+        self._legend.setText(tr("Measuring…"))
         try:
             heat = await self._workspace.tasks.in_thread(
                 lambda: heat_map(adapter, model, self._preparer, progress), progress
@@ -190,7 +205,7 @@ class AdapterPage(QWidget):
             return
         if not progress.cancelled:
             others = "".join(f" {name}: {heat.text(value)}." for name, value in heat.others.items())
-            layers = f"by layer. The strongest cell is {heat.text(heat.peak)}"
+            layers = tr("by layer. The strongest cell is {value}", value=heat.text(heat.peak))
             self._legend.setText(f"{heat.measure}{', ' + layers if heat.modules else ''}.{others}")
             self.heat.show_heat(heat)
             self.heat.show()

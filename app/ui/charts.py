@@ -7,6 +7,7 @@ from PySide6.QtWidgets import QToolTip, QWidget
 from app.adapters.heat import HeatMap
 from app.chat.eval_tables import PlotPoint
 from app.ui import theme
+from app.ui.language import tr
 from app.ui.painting import paint_text
 from app.ui.widgets import tooltip
 
@@ -35,13 +36,14 @@ class HeatView(_Chart):
     def __init__(self) -> None:
         super().__init__()
         self.heat = HeatMap(None, 0, {}, {})
-        self.setAccessibleName("Heat map of the adapter, by layer and module")
+        self.setAccessibleName(tr("Heat map of the adapter, by layer and module"))
 
     def show_heat(self, heat: HeatMap) -> None:
         self.heat = heat
         self.setFixedHeight(len(heat.modules) * _ROW + _AXIS if heat.modules else 0)
         peaks = (
-            f"{kind} up to {heat.text(max(row.values()))}" for kind, row in heat.modules.items()
+            tr("{kind} up to {value}", kind=kind, value=heat.text(max(row.values())))
+            for kind, row in heat.modules.items()
         )
         self.setAccessibleDescription(", ".join(peaks))
         self.update()
@@ -57,7 +59,12 @@ class HeatView(_Chart):
         if not (0 <= layer < self.heat.layers and point.y() // _ROW < len(kinds)):
             return ""
         value = self.heat.modules[kind := kinds[point.y() // _ROW]].get(layer)
-        return f"Layer {layer}, {kind}: {'unchanged' if value is None else self.heat.text(value)}"
+        return tr(
+            "Layer {layer}, {kind}: {value}",
+            layer=layer,
+            kind=kind,
+            value=tr("unchanged") if value is None else self.heat.text(value),
+        )
 
     def paintEvent(self, event: QPaintEvent) -> None:
         heat, width = self.heat, self._cell_width()
@@ -90,7 +97,7 @@ class LossPlot(_Chart):
         super().__init__()
         self.points: list[PlotPoint] = []
         self.setFixedHeight(200)
-        self.setAccessibleName("Loss by training step")
+        self.setAccessibleName(tr("Loss by training step"))
 
     def show_points(self, points: list[PlotPoint]) -> None:
         self.points = points

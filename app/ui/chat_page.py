@@ -7,6 +7,7 @@ from PySide6.QtWidgets import QStackedWidget, QWidget
 
 from app.chat.records import Message
 from app.ui.composer import Composer, QueueView
+from app.ui.language import tr
 from app.ui.message_views import MessageView
 from app.ui.notice_area import NoticeArea
 from app.ui.state.library import TOUR_QUESTION
@@ -19,7 +20,7 @@ from app.ui.widgets import STRETCH, Button, Glyph, centred, column, label, panel
 if TYPE_CHECKING:
     from app.ui.voice_panel import VoicePanel
 
-_OPENERS = (TOUR_QUESTION, "Write one line about rain.")
+_OPENERS = (TOUR_QUESTION, tr("Write one line about rain."))
 
 
 class ChatPage(QWidget):
@@ -64,7 +65,7 @@ class ChatPage(QWidget):
             view.begin_editing()
 
     def _empty_state(self) -> QWidget:
-        hint = "Drop an adapter's folder on this window, or pick one from the Adapter menu."
+        hint = tr("Drop an adapter's folder on this window, or pick one from the Adapter menu.")
         openers = [Button(text, partial(self._chat.send, text)) for text in _OPENERS]
         for opener in openers:
             opener.setMinimumWidth(60)
@@ -72,7 +73,7 @@ class ChatPage(QWidget):
             STRETCH,
             row(Glyph("lorikeet", size=52)),
             6,
-            label("Who shall we talk to?", "title", centre=True),
+            label(tr("Who shall we talk to?"), "title", centre=True),
             label(hint, "muted", wrap=True, centre=True),
             14,
             row(STRETCH, *openers, STRETCH),

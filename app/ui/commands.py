@@ -11,6 +11,7 @@ from PySide6.QtGui import QAction, QKeySequence
 from app.chat.records import Conversation, Message
 from app.ui import conversation_menu
 from app.ui.dialogs import AddDialog, TextDialog, pick
+from app.ui.language import tr
 from app.ui.state.library import Kind
 
 if TYPE_CHECKING:
@@ -37,7 +38,11 @@ class Commands:
         self._window = window
         self._workspace = workspace = window.workspace
         self._chat, self._history = workspace.chat, workspace.history
-        self.menus = {"&File": self._file(), "&Chat": self._conversation(), "&View": self._view()}
+        self.menus = {
+            tr("&File"): self._file(),
+            tr("&Chat"): self._conversation(),
+            tr("&View"): self._view(),
+        }
         for title, commands in self.menus.items():
             self._add_menu(title, commands)
 
@@ -72,26 +77,33 @@ class Commands:
 
         def import_chats() -> None:
             pick(
-                window, "Import conversations", lambda p: history.import_file(Path(p)), folder=False
+                window,
+                tr("Import conversations"),
+                lambda p: history.import_file(Path(p)),
+                folder=False,
             )
 
         exports = conversation_menu.EXPORTS.items()
         export = partial(conversation_menu.export, window, history)
         return [
-            Command("New chat", window.sidebar.new_chat, _Key.New),
-            Command("Attach files…", window.chat.composer.browse, _Key.Open, window.chat.isVisible),
+            Command(tr("New chat"), window.sidebar.new_chat, _Key.New),
+            Command(
+                tr("Attach files…"), window.chat.composer.browse, _Key.Open, window.chat.isVisible
+            ),
             None,
-            Command("Add a model…", partial(add, "model")),
-            Command("Add an adapter…", partial(add, "adapter")),
+            Command(tr("Add a model…"), partial(add, "model")),
+            Command(tr("Add an adapter…"), partial(add, "adapter")),
             None,
-            Command("Import conversations…", import_chats),
+            Command(tr("Import conversations…"), import_chats),
             *(
-                self._on_current(f"Export this chat as {name}…", partial(export, layout=layout))
+                self._on_current(
+                    tr("Export this chat as {name}…", name=name), partial(export, layout=layout)
+                )
                 for layout, (_, name) in exports
             ),
             *(
                 Command(
-                    f"Export all as {name}…",
+                    tr("Export all as {name}…", name=name),
                     partial(export, None, layout),
                     applies=lambda: history.latest,
                 )
@@ -99,12 +111,12 @@ class Commands:
             ),
             None,
             Command(
-                "Settings",
+                tr("Settings"),
                 partial(window.show_page, "settings"),
                 "Ctrl+,",
                 role=QAction.MenuRole.PreferencesRole,
             ),
-            Command("Quit", window.close, "Ctrl+Q", role=QAction.MenuRole.QuitRole),
+            Command(tr("Quit"), window.close, "Ctrl+Q", role=QAction.MenuRole.QuitRole),
         ]
 
     def _on_current(
@@ -137,36 +149,50 @@ class Commands:
 
         def show_next_prompt() -> None:
             if reading := workspace.draft.reading:
-                about = f"What the model will be given if you send now: {reading.tokens:,} tokens."
-                TextDialog(window, "The next prompt", about, reading.prompt).open()
+                about = tr(
+                    "What the model will be given if you send now: {tokens:,} tokens.",
+                    tokens=reading.tokens,
+                )
+                TextDialog(window, tr("The next prompt"), about, reading.prompt).open()
 
         return [
             Command(
-                "Stop", window.stop, "Esc", lambda: self._chat.writing or workspace.compare.running
+                tr("Stop"),
+                window.stop,
+                "Esc",
+                lambda: self._chat.writing or workspace.compare.running,
             ),
-            self._on_last("Retry the last reply", "assistant", self._chat.retry, "Ctrl+R"),
-            self._on_last("Continue the last reply", "assistant", self._chat.go_on, "Ctrl+Shift+R"),
-            self._on_last("Edit the last message", "user", window.chat.edit, "Ctrl+Shift+E"),
-            self._on_last("Compare voices", "user", workspace.compare.open),
+            self._on_last(tr("Retry the last reply"), "assistant", self._chat.retry, "Ctrl+R"),
+            self._on_last(
+                tr("Continue the last reply"), "assistant", self._chat.go_on, "Ctrl+Shift+R"
+            ),
+            self._on_last(tr("Edit the last message"), "user", window.chat.edit, "Ctrl+Shift+E"),
+            self._on_last(tr("Compare voices"), "user", workspace.compare.open),
             Command(
-                "Show the next prompt",
+                tr("Show the next prompt"),
                 show_next_prompt,
                 "",
                 lambda: workspace.draft.reading and workspace.draft.reading.prompt,
             ),
             None,
             Command(
-                "Choose the model", bar.models.showPopup, "Ctrl+Shift+M", window.chat.isVisible
+                tr("Choose the model"), bar.models.showPopup, "Ctrl+Shift+M", window.chat.isVisible
             ),
-            Command("Choose the adapter", bar.adapters.showPopup, "Ctrl+J", window.chat.isVisible),
-            Command("Voice panel", window.chat.toggle_panel, "Ctrl+I", window.chat.isVisible),
-            None,
-            self._on_current("Rename…", partial(conversation_menu.rename, window, history), "F2"),
-            self._on_current("Pin or unpin", history.pin, "Ctrl+Shift+P"),
-            self._on_current("Move to a folder…", partial(conversation_menu.move, window, history)),
-            self._on_current("Delete this chat", history.delete, "Ctrl+Shift+Backspace"),
             Command(
-                "Undo the deletion",
+                tr("Choose the adapter"), bar.adapters.showPopup, "Ctrl+J", window.chat.isVisible
+            ),
+            Command(tr("Voice panel"), window.chat.toggle_panel, "Ctrl+I", window.chat.isVisible),
+            None,
+            self._on_current(
+                tr("Rename…"), partial(conversation_menu.rename, window, history), "F2"
+            ),
+            self._on_current(tr("Pin or unpin"), history.pin, "Ctrl+Shift+P"),
+            self._on_current(
+                tr("Move to a folder…"), partial(conversation_menu.move, window, history)
+            ),
+            self._on_current(tr("Delete this chat"), history.delete, "Ctrl+Shift+Backspace"),
+            Command(
+                tr("Undo the deletion"),
                 partial(notices.apply, "undo"),
                 "",
                 lambda: "undo" in notices.shown,
@@ -182,26 +208,30 @@ class Commands:
             workspace.save_settings(text_size=beyond[0] if beyond else size)
 
         themes = {
-            "system": "Follow the system's theme",
-            "light": "Light theme",
-            "dark": "Dark theme",
+            "system": tr("Follow the system's theme"),
+            "light": tr("Light theme"),
+            "dark": tr("Dark theme"),
         }
         return [
-            Command("Command palette…", window.open_palette, "Ctrl+K"),
-            Command("Search conversations", window.focus_search, _Key.Find),
-            Command("Library", partial(window.show_page, "library"), "Ctrl+L"),
-            Command("Evaluate", partial(window.show_page, "evaluate"), "Ctrl+E"),
-            Command("Show or hide the sidebar", window.toggle_sidebar, "Ctrl+B"),
+            Command(tr("Command palette…"), window.open_palette, "Ctrl+K"),
+            Command(tr("Search conversations"), window.focus_search, _Key.Find),
+            Command(tr("Library"), partial(window.show_page, "library"), "Ctrl+L"),
+            Command(tr("Evaluate"), partial(window.show_page, "evaluate"), "Ctrl+E"),
+            Command(tr("Show or hide the sidebar"), window.toggle_sidebar, "Ctrl+B"),
             None,
-            Command("Next pane", window.focus_next_pane, "F6"),
+            Command(tr("Next pane"), window.focus_next_pane, "F6"),
             Command(
-                "Previous message", partial(transcript.step, -1), "Alt+Up", transcript.isVisible
+                tr("Previous message"), partial(transcript.step, -1), "Alt+Up", transcript.isVisible
             ),
-            Command("Next message", partial(transcript.step, 1), "Alt+Down", transcript.isVisible),
+            Command(
+                tr("Next message"), partial(transcript.step, 1), "Alt+Down", transcript.isVisible
+            ),
             None,
-            Command("Larger text", partial(resize, 1), _Key.ZoomIn),
-            Command("Smaller text", partial(resize, -1), _Key.ZoomOut),
-            Command("Usual text size", partial(workspace.save_settings, text_size=15), "Ctrl+0"),
+            Command(tr("Larger text"), partial(resize, 1), _Key.ZoomIn),
+            Command(tr("Smaller text"), partial(resize, -1), _Key.ZoomOut),
+            Command(
+                tr("Usual text size"), partial(workspace.save_settings, text_size=15), "Ctrl+0"
+            ),
             None,
             *(
                 Command(text, partial(workspace.save_settings, theme=name))

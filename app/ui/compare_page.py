@@ -10,6 +10,7 @@ from app.chat.records import AdapterChoice, ReplyDetails
 from app.chat.store import title_from
 from app.ui.dropdown import Dropdown
 from app.ui.fields import Number, Strength
+from app.ui.language import tr
 from app.ui.message_views import reply_facts
 from app.ui.notice_area import NoticeArea
 from app.ui.shade_view import ShadeView
@@ -37,15 +38,15 @@ class LaneView(QFrame):
         self._workspace, self._compare, self._lane = workspace, workspace.compare, lane
         self._filled_for: object = None
         self.voices, self.strength = Dropdown("", 340), Strength()
-        self.voices.setAccessibleName("Voice")
+        self.voices.setAccessibleName(tr("Voice"))
         self.strength.edited.connect(self._set_strength)
         self.text, self.shaded = MarkdownView(), ShadeView()
         self._state, self._facts = label(kind="muted", wrap=True), label(kind="small")
         self._remove = icon_button(
-            "Remove this voice", partial(self._compare.remove_lane, lane), "close"
+            tr("Remove this voice"), partial(self._compare.remove_lane, lane), "close"
         )
-        self._shade = icon_button("Show where the adapter acts", self._toggle_shading, "shade")
-        self._choose = Button("Continue from this", partial(self._compare.close, lane))
+        self._shade = icon_button(tr("Show where the adapter acts"), self._toggle_shading, "shade")
+        self._choose = Button(tr("Continue from this"), partial(self._compare.close, lane))
         top = row(self.voices, self.strength, spacing=6, margins=10)
         top.setStretch(0, 1)
         body = scrolling(column(self.text, self.shaded, self._state, STRETCH, margins=14), "")
@@ -98,14 +99,16 @@ class LaneView(QFrame):
         lane, step = self._lane, self._compare.step
         if lane.reply is None:
             return (
-                "Waiting for its turn…"
+                tr("Waiting for its turn…")
                 if lane.is_due
-                else "Choose a voice above, then press Answer."
+                else tr("Choose a voice above, then press Answer.")
             )
         if lane.reply.content or not lane.is_due:
             return ""
         return (
-            "Reasoning…" if lane.reply.reasoning else f"{step.label if step else 'Getting ready'}…"
+            tr("Reasoning…")
+            if lane.reply.reasoning
+            else f"{step.label if step else tr('Getting ready')}…"
         )
 
 
@@ -117,12 +120,12 @@ class ComparePage(QWidget):
         self.lanes: list[LaneView] = []
         self._lanes, self._question = row(spacing=12), label(kind="heading")
         self.seed = Number(0, 2**31 - 1)
-        self.seed.box.setAccessibleName("Seed")
+        self.seed.box.setAccessibleName(tr("Seed"))
         self.seed.edited.connect(compare.set_seed)
-        self._add = Button("Add a voice", compare.add_lane, icon="plus")
-        self._go = Button("Answer", self._run_or_stop, "primary")
-        back = icon_button("Back to the conversation", compare.close, "left")
-        controls = (label("Seed", "small"), self.seed, self._add, self._go)
+        self._add = Button(tr("Add a voice"), compare.add_lane, icon="plus")
+        self._go = Button(tr("Answer"), self._run_or_stop, "primary")
+        back = icon_button(tr("Back to the conversation"), compare.close, "left")
+        controls = (label(tr("Seed"), "small"), self.seed, self._add, self._go)
         bar = panel("bar", row(back, self._question, STRETCH, *controls, margins=(12, 11, 18, 11)))
         body = column(self._lanes, NoticeArea(workspace), margins=(18, 16, 18, 12))
         body.setStretch(0, 1)
@@ -151,6 +154,8 @@ class ComparePage(QWidget):
         self.seed.setEnabled(not compare.running)
         self._add.setEnabled(len(compare.lanes) < MOST and not compare.running)
         again = all(lane.reply for lane in compare.lanes)
-        self._go.present("Stop" if compare.running else "Answer again" if again else "Answer")
+        self._go.present(
+            tr("Stop") if compare.running else tr("Answer again") if again else tr("Answer")
+        )
         for view in self.lanes:
             view.refresh()

@@ -10,6 +10,7 @@ from app.chat.store import title_from
 from app.ui.chips import attachment_chip
 from app.ui.dialogs import pick_files
 from app.ui.editor import Editor
+from app.ui.language import tr
 from app.ui.state.draft import DraftState
 from app.ui.state.workspace import Workspace
 from app.ui.widgets import STRETCH, Button, clear, column, icon_button, label, panel, restyle, row
@@ -20,9 +21,9 @@ _CHIPS_PER_ROW = 3
 
 class _MessageEditor(Editor):
     def __init__(self, draft: DraftState) -> None:
-        super().__init__("Message")
+        super().__init__(tr("Message"))
         self._draft = draft
-        self.setPlaceholderText("Message…")
+        self.setPlaceholderText(tr("Message…"))
 
     def canInsertFromMimeData(self, source: QMimeData) -> bool:
         return source.hasUrls() or super().canInsertFromMimeData(source)
@@ -32,7 +33,7 @@ class _MessageEditor(Editor):
             for file in files:
                 self._draft.attach(Path(file))
         elif len(source.text()) > _LONGEST_PASTE:
-            self._draft.attach_text("Pasted text", source.text().replace("\r\n", "\n"))
+            self._draft.attach_text(tr("Pasted text"), source.text().replace("\r\n", "\n"))
         else:
             super().insertFromMimeData(source)
 
@@ -44,9 +45,9 @@ class Composer(QFrame):
         self.editor, self._chips = _MessageEditor(self._draft), QGridLayout()
         self._chips.setSpacing(6)
         self._chips.setColumnStretch(_CHIPS_PER_ROW, 1)
-        attach = icon_button("Attach files", self.browse, "attach")
-        self._stop = Button("Stop", self._chat.stop, "round", "stop", icon_only=True)
-        self._send = Button("Send", self._draft.send, "round", "send", icon_only=True)
+        attach = icon_button(tr("Attach files"), self.browse, "attach")
+        self._stop = Button(tr("Stop"), self._chat.stop, "round", "stop", icon_only=True)
+        self._send = Button(tr("Send"), self._draft.send, "round", "send", icon_only=True)
         line = row(
             column(STRETCH, attach, 2, spacing=0),
             self.editor,
@@ -67,7 +68,7 @@ class Composer(QFrame):
         self._show_attachments()
 
     def browse(self) -> None:
-        pick_files(self, "Attach files", self._draft.attach)
+        pick_files(self, tr("Attach files"), self._draft.attach)
 
     def eventFilter(self, watched: QObject, event: QEvent) -> bool:
         if event.type() in (QEvent.Type.FocusIn, QEvent.Type.FocusOut):
@@ -99,7 +100,7 @@ class Composer(QFrame):
         self._stop.setVisible(busy)
         self._send.setVisible(has_message or not busy)
         self._send.setEnabled(has_message)
-        self._send.present("Send after this reply" if busy else "Send", "send")
+        self._send.present(tr("Send after this reply") if busy else tr("Send"), "send")
 
 
 class QueueView(QWidget):
@@ -115,12 +116,12 @@ class QueueView(QWidget):
         clear(self._rows)
         for index, draft in enumerate(queued := self._chat.queued):
             text = label(title_from(draft.text.strip() or draft.attachments[0].name))
-            state = label("Queued" if self._chat.writing else "Not sent", "eyebrow")
+            state = label(tr("Queued") if self._chat.writing else tr("Not sent"), "eyebrow")
             edit = icon_button(
-                "Edit this queued message", partial(self._draft.take_back, index), "edit"
+                tr("Edit this queued message"), partial(self._draft.take_back, index), "edit"
             )
             remove = icon_button(
-                "Remove this queued message", partial(self._chat.unqueue, index), "close"
+                tr("Remove this queued message"), partial(self._chat.unqueue, index), "close"
             )
             self._rows.addWidget(
                 panel("info", row(state, text, STRETCH, edit, remove, margins=(14, 4, 6, 4)))

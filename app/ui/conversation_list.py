@@ -12,6 +12,7 @@ from PySide6.QtWidgets import QListWidget, QListWidgetItem, QStyle, QStyledItemD
 from app.chat.records import Conversation
 from app.ui import theme
 from app.ui.conversation_menu import conversation_entries, folder_entries
+from app.ui.language import tr
 from app.ui.painting import Index, ItemOption, paint_plate, paint_text
 from app.ui.state.workspace import Workspace
 from app.ui.widgets import popup
@@ -34,7 +35,13 @@ class Row:
 def _period(conversation: Conversation) -> str:
     days = (date.today() - datetime.fromtimestamp(conversation.updated_at).date()).days
     return (
-        "Today" if days < 1 else "Yesterday" if days < 2 else "This week" if days < 7 else "Earlier"
+        tr("Today")
+        if days < 1
+        else tr("Yesterday")
+        if days < 2
+        else tr("This week")
+        if days < 7
+        else tr("Earlier")
     )
 
 
@@ -107,7 +114,7 @@ class ConversationList(QListWidget):
         self.rows: list[Row] = []
         self.by_keyboard = self._is_stale = self._has_more = False
         self.shows_chat = True
-        self.setAccessibleName("Conversations")
+        self.setAccessibleName(tr("Conversations"))
         self.setItemDelegate(_Delegate(self))
         self.setMouseTracking(True)
         self.setVerticalScrollMode(QListWidget.ScrollMode.ScrollPerPixel)
@@ -167,30 +174,30 @@ class ConversationList(QListWidget):
             )
             for h in hits
         ]
-        return rows or [Row("Nothing has all of those words")]
+        return rows or [Row(tr("Nothing has all of those words"))]
 
     def _organised(self) -> list[Row]:
         history, rows, period = self._history, [], None
         if pinned := history.pinned():
-            rows += [Row("Pinned"), *(self._row(c, "pin") for c in pinned)]
+            rows += [Row(tr("Pinned")), *(self._row(c, "pin") for c in pinned)]
         for number, folder in enumerate(history.folders()):
             icon = "down" if history.is_open(folder) else "right"
-            rows += [Row("Folders")] if number == 0 else []
+            rows += [Row(tr("Folders"))] if number == 0 else []
             rows.append(Row(folder, partial(history.toggle, folder), icon=icon, folder=folder))
             inside, has_more = history.listed(folder)
             rows += [self._row(conversation, inside=True) for conversation in inside]
             rows += [
-                Row("Show more", partial(history.show_more, folder), is_inside=True)
+                Row(tr("Show more"), partial(history.show_more, folder), is_inside=True)
             ] * has_more
         loose, self._has_more = history.listed("")
         for conversation in loose:
             if period != (period := _period(conversation)):
                 rows.append(Row(period, folder=""))
             rows.append(self._row(conversation))
-        return rows or [Row("Your conversations will be here")]
+        return rows or [Row(tr("Your conversations will be here"))]
 
     def _row(self, conversation: Conversation, icon: str = "", *, inside: bool = False) -> Row:
-        busy = "Writing…" if self._chat.is_writing(conversation.id) else ""
+        busy = tr("Writing…") if self._chat.is_writing(conversation.id) else ""
         detail = " · ".join(filter(None, [self._workspace.voice.label(conversation.voice), busy]))
         opener = partial(self._open, partial(self._chat.open, conversation.id))
         return Row(

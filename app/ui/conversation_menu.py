@@ -6,25 +6,26 @@ from PySide6.QtWidgets import QWidget
 
 from app.chat.records import Conversation
 from app.ui.dialogs import NameDialog, pick_target
+from app.ui.language import tr
 from app.ui.state.history import HistoryState
 
 EXPORTS = {
-    "markdown": (".md", "Markdown"),
-    "json": (".json", "JSON with every branch"),
-    "jsonl": (".jsonl", "Training JSONL"),
+    "markdown": (".md", tr("Markdown")),
+    "json": (".json", tr("JSON with every branch")),
+    "jsonl": (".jsonl", tr("Training JSONL")),
 }
 
 
 def rename(parent: QWidget, history: HistoryState, conversation: Conversation) -> None:
     save = partial(history.rename, conversation.id)
-    NameDialog(parent, "Rename the conversation", "", conversation.title, save).open()
+    NameDialog(parent, tr("Rename the conversation"), "", conversation.title, save).open()
 
 
 def move(parent: QWidget, history: HistoryState, conversation: Conversation) -> None:
-    hint = "Type the name of a folder. A new name makes a new folder."
+    hint = tr("Type the name of a folder. A new name makes a new folder.")
     NameDialog(
         parent,
-        "Move to a folder",
+        tr("Move to a folder"),
         hint,
         "",
         partial(history.move, conversation.id),
@@ -38,7 +39,7 @@ def export(
     suffix, name = EXPORTS[layout]
     stem = conversation.title.rstrip("….") if conversation else "lorikeet-chats"
     pick_target(
-        parent, "Export", stem, {suffix: name}, partial(history.export, conversation, layout)
+        parent, tr("Export"), stem, {suffix: name}, partial(history.export, conversation, layout)
     )
 
 
@@ -50,24 +51,24 @@ def conversation_entries(
         for name in history.folders()
         if name != conversation.folder
     }
-    folders["New folder…"] = partial(move, parent, history, conversation)
+    folders[tr("New folder…")] = partial(move, parent, history, conversation)
     if conversation.folder:
-        folders["No folder"] = partial(history.move, conversation.id, "")
+        folders[tr("No folder")] = partial(history.move, conversation.id, "")
     return {
-        "Rename…": partial(rename, parent, history, conversation),
-        "Unpin" if conversation.pinned else "Pin": partial(history.pin, conversation),
-        "Move to": folders,
-        "Export as": {
+        tr("Rename…"): partial(rename, parent, history, conversation),
+        tr("Unpin") if conversation.pinned else tr("Pin"): partial(history.pin, conversation),
+        tr("Move to"): folders,
+        tr("Export as"): {
             f"{name}…": partial(export, parent, history, conversation, layout)
             for layout, (_, name) in EXPORTS.items()
         },
-        "Delete": partial(history.delete, conversation),
+        tr("Delete"): partial(history.delete, conversation),
     }
 
 
 def folder_entries(parent: QWidget, history: HistoryState, folder: str) -> dict[str, object]:
     save = partial(history.rename_folder, folder)
     return {
-        "Rename…": lambda: NameDialog(parent, "Rename the folder", "", folder, save).open(),
-        "Remove the folder, and keep its conversations": partial(save, ""),
+        tr("Rename…"): lambda: NameDialog(parent, tr("Rename the folder"), "", folder, save).open(),
+        tr("Remove the folder, and keep its conversations"): partial(save, ""),
     }

@@ -8,18 +8,23 @@ from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QCompleter, QDialog, QFileDialog, QLineEdit, QPlainTextEdit, QWidget
 
 from app.ui import theme
+from app.ui.language import tr
 from app.ui.state.library import Kind, LibraryState
 from app.ui.widgets import STRETCH, Button, Item, column, copy_button, label, row
 
+ADD_WORDING = {"model": tr("Add model…"), "adapter": tr("Add adapter…")}
 _WORDING = {
     "model": (
-        "Add a model",
-        "A GGUF file, which is used where it is, or a safetensors checkpoint, which is converted.",
+        tr("Add a model"),
+        tr(
+            "A GGUF file, which is used where it is, or a safetensors checkpoint, which "
+            "is converted."
+        ),
         "Qwen/Qwen2.5-1.5B-Instruct-GGUF:Q4_K_M",
     ),
     "adapter": (
-        "Add an adapter",
-        "The folder that PEFT, Unsloth, axolotl or MLX wrote, a zip of it, or a GGUF adapter.",
+        tr("Add an adapter"),
+        tr("The folder that PEFT, Unsloth, axolotl or MLX wrote, a zip of it, or a GGUF adapter."),
         "owner/repository",
     ),
 }
@@ -69,7 +74,7 @@ class _Dialog(QDialog):
         self.setFixedWidth(500)
         self.confirm = Button(verb, self.accept, "primary")
         self.confirm.setDefault(True)
-        buttons = row(STRETCH, Button("Cancel", self.reject), self.confirm)
+        buttons = row(STRETCH, Button(tr("Cancel"), self.reject), self.confirm)
         heading = label(title, "title", wrap=True)
         self.setLayout(column(heading, *body, 8, buttons, spacing=12, margins=24))
 
@@ -92,13 +97,13 @@ class NameDialog(_Dialog):
         action: Callable[[str], object],
         known: Sequence[str] = (),
     ) -> None:
-        line = QLineEdit(name, placeholderText="Name")
-        line.setAccessibleName("Name")
+        line = QLineEdit(name, placeholderText=tr("Name"))
+        line.setAccessibleName(tr("Name"))
         line.selectAll()
         if known:
             line.setCompleter(QCompleter(list(known), line))
         super().__init__(
-            parent, title, "Save", *[label(text, "muted", wrap=True)] * bool(text), line
+            parent, title, tr("Save"), *[label(text, "muted", wrap=True)] * bool(text), line
         )
         self.name = line
         self.confirm.setEnabled(bool(name))
@@ -121,8 +126,8 @@ class TextDialog(QDialog):
         font.setFamilies([theme.code_family()])
         self.text.setFont(font)
         self.text.setPlainText(text)
-        top = row(label(about, "muted", wrap=True), copy_button("Copy", lambda: text))
-        buttons = row(STRETCH, Button("Close", self.accept, "primary"))
+        top = row(label(about, "muted", wrap=True), copy_button(tr("Copy"), lambda: text))
+        buttons = row(STRETCH, Button(tr("Close"), self.accept, "primary"))
         self.setLayout(
             column(label(title, "title"), top, self.text, buttons, spacing=10, margins=24)
         )
@@ -133,7 +138,7 @@ class AddDialog(_Dialog):
     def __init__(self, library: LibraryState, kind: Kind, parent: QWidget) -> None:
         title, explanation, example = _WORDING[kind]
         source = QLineEdit(placeholderText=example)
-        source.setAccessibleName("Hub id, address or path")
+        source.setAccessibleName(tr("Hub id, address or path"))
 
         def browse(*, folder: bool) -> None:
             pick(self, title, take, folder=folder)
@@ -143,12 +148,12 @@ class AddDialog(_Dialog):
             self.accept()
 
         pickers = row(
-            Button("Choose a folder…", lambda: browse(folder=True), icon="folder"),
-            Button("Choose a file…", lambda: browse(folder=False), icon="file"),
+            Button(tr("Choose a folder…"), lambda: browse(folder=True), icon="folder"),
+            Button(tr("Choose a file…"), lambda: browse(folder=False), icon="file"),
         )
-        caption = label("Or give a Hugging Face id, an address or a path", "small")
+        caption = label(tr("Or give a Hugging Face id, an address or a path"), "small")
         body = (label(explanation, "muted", wrap=True), pickers, column(4, caption, source))
-        super().__init__(parent, title, "Add", *body)
+        super().__init__(parent, title, tr("Add"), *body)
         self.source = source
         self.confirm.setEnabled(False)
         source.textChanged.connect(lambda text: self.confirm.setEnabled(bool(text.strip())))

@@ -10,6 +10,7 @@ from app.ui.dialogs import pick
 from app.ui.dropdown import Dropdown, Entry
 from app.ui.eval_results import ResultsView
 from app.ui.fields import Choice
+from app.ui.language import tr, trn
 from app.ui.notice_area import NoticeArea
 from app.ui.state.workspace import Workspace
 from app.ui.voice_bar import model_summary
@@ -27,10 +28,11 @@ from app.ui.widgets import (
     row,
     scrolling,
 )
-from app.wording import counted
 
 _WIDTH, _PER_ROW = 1000, 4
-_FORMATS = "Text with a prompt on each line, CSV, or JSONL in the OpenAI, ShareGPT or Alpaca shape."
+_FORMATS = tr(
+    "Text with a prompt on each line, CSV, or JSONL in the OpenAI, ShareGPT or Alpaca shape."
+)
 
 
 class EvalPage(QWidget):
@@ -41,29 +43,33 @@ class EvalPage(QWidget):
         self._library = workspace.library
         self._file_row, self._voices = column(), QGridLayout()
         self._voices.setSpacing(6)
-        self.models, self.runs = Dropdown("Model"), Dropdown("", 320)
-        self.runs.setAccessibleName("Checkpoints")
-        self._mode = Choice({True: "Replies and loss", False: "Loss only"})
+        self.models, self.runs = Dropdown(tr("Model")), Dropdown("", 320)
+        self.runs.setAccessibleName(tr("Checkpoints"))
+        self._mode = Choice({True: tr("Replies and loss"), False: tr("Loss only")})
         self._mode.edited.connect(lambda replies: state.set(with_replies=replies))
         self._go = Button(
-            "Run", lambda: (state.stop if state.running else state.start)(), "primary"
+            tr("Run"), lambda: (state.stop if state.running else state.start)(), "primary"
         )
         self._step, self._bar = label(kind="small"), StepBar()
         self._bar.setFixedWidth(140)
         self.results = ResultsView(workspace)
         voices = column(
-            row(label("Voices", "strong"), STRETCH, self.models),
+            row(label(tr("Voices"), "strong"), STRETCH, self.models),
             self._voices,
             margins=(16, 12, 14, 14),
         )
-        self._setup = card_of([
-            panel("", self._file_row),
-            panel("", voices),
-            described("Checkpoints", "Plot the loss over a run, to pick the best.", self.runs),
-        ])  # fmt: skip
+        self._setup = card_of(
+            [
+                panel("", self._file_row),
+                panel("", voices),
+                described(
+                    tr("Checkpoints"), tr("Plot the loss over a run, to pick the best."), self.runs
+                ),
+            ]
+        )
         actions = row(self._mode, STRETCH, self._step, self._bar, self._go, spacing=12)
         content = column(
-            label("Evaluate", "title"),
+            label(tr("Evaluate"), "title"),
             self._setup,
             actions,
             self.results,
@@ -91,15 +97,20 @@ class EvalPage(QWidget):
         state = self._state
         clear(self._file_row)
         browse = partial(
-            pick, self, "Choose a file of prompts", lambda p: state.open_file(Path(p)), folder=False
+            pick,
+            self,
+            tr("Choose a file of prompts"),
+            lambda p: state.open_file(Path(p)),
+            folder=False,
         )
         expected = sum(case.expected is not None for case in state.cases)
-        about = (
-            f"{counted(len(state.cases), 'prompt')}, {expected or 'none'} with an expected reply."
+        prompts = trn("{count} prompt", "{count} prompts", len(state.cases))
+        about = tr(
+            "{prompts}, {expected} with an expected reply.", prompts=prompts, expected=expected
         )
-        title, hint = (state.file.name, about) if state.file else ("Prompts", _FORMATS)
+        title, hint = (state.file.name, about) if state.file else (tr("Prompts"), _FORMATS)
         self._file_row.addWidget(
-            described(title, hint, Button("Choose a file…", browse, icon="file"))
+            described(title, hint, Button(tr("Choose a file…"), browse, icon="file"))
         )
 
         entries = [
@@ -108,14 +119,14 @@ class EvalPage(QWidget):
             )
             for m in self._library.models
         ]
-        self.models.fill(entries, "Choose…")
+        self.models.fill(entries, tr("Choose…"))
         self._fill_voices()
         self._fill_runs()
         self._setup.setEnabled(not state.running)
         self._mode.setVisible(state.has_expected)
         self._mode.setEnabled(not state.running)
         self._mode.show_value(state.with_replies)
-        self._go.present("Stop" if state.running else "Run")
+        self._go.present(tr("Stop") if state.running else tr("Run"))
         self._go.setEnabled(state.running or state.can_run)
         self._show_step()
 
@@ -139,21 +150,21 @@ class EvalPage(QWidget):
     def _fill_runs(self) -> None:
         state, chosen = self._state, self._state.run_source
         use = state.set
-        entries = [Entry("None", partial(use, run_source=None), current=chosen is None)]
+        entries = [Entry(tr("None"), partial(use, run_source=None), current=chosen is None)]
         entries += [
             Entry(
                 a.name,
                 partial(use, run_source=a),
-                counted(len(a.origin.checkpoints), "checkpoint"),
+                trn("{count} checkpoint", "{count} checkpoints", len(a.origin.checkpoints)),
                 a.id == getattr(chosen, "id", None),
             )
             for a in self._library.adapters
             if len(a.origin.checkpoints) > 1
         ]
         browse = partial(
-            pick, self, "Choose a training run", lambda path: use(run_source=path), folder=True
+            pick, self, tr("Choose a training run"), lambda path: use(run_source=path), folder=True
         )
-        entries.append(Entry("Choose a run's folder…", browse, icon="folder"))
+        entries.append(Entry(tr("Choose a run's folder…"), browse, icon="folder"))
         self.runs.fill(entries, Path(chosen).name if isinstance(chosen, str) else "")
 
     def _show_step(self) -> None:

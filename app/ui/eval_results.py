@@ -10,6 +10,7 @@ from app.chat.evaluation import Results
 from app.progress import Step
 from app.ui.charts import LossPlot
 from app.ui.dialogs import pick_target
+from app.ui.language import tr
 from app.ui.painting import Index
 from app.ui.state.workspace import Workspace
 from app.ui.widgets import STRETCH, Button, StepBar, clear, column, label, panel, row, tooltip
@@ -26,8 +27,12 @@ class _Table(QAbstractTableModel):
         self._headings: list[str] = []
 
     def show_results(self, results: Results) -> None:
-        expected = ["Expected"] if any(case.expected for case in results.cases) else []
-        headings = ["Prompt", *expected, *(column.contestant.label for column in results.columns)]
+        expected = [tr("Expected")] if any(case.expected for case in results.cases) else []
+        headings = [
+            tr("Prompt"),
+            *expected,
+            *(column.contestant.label for column in results.columns),
+        ]
         if results is not self._results or headings != self._headings:
             self.beginResetModel()
             self._results, self._headings = results, headings
@@ -74,10 +79,10 @@ class ResultsView(QWidget):
         super().__init__()
         self._state = state = workspace.evaluation
         self._losses, self.plot, self._model = column(spacing=8), LossPlot(), _Table()
-        self._best = Button("Use the best", state.use_best, icon="check")
+        self._best = Button(tr("Use the best"), state.use_best, icon="check")
         self.table = QTableView()
         self.table.setModel(self._model)
-        self.table.setAccessibleName("Replies")
+        self.table.setAccessibleName(tr("Replies"))
         self.table.setSelectionMode(QTableView.SelectionMode.NoSelection)
         self.table.setHorizontalScrollMode(QTableView.ScrollMode.ScrollPerPixel)
         self.table.setVerticalScrollMode(QTableView.ScrollMode.ScrollPerPixel)
@@ -87,17 +92,17 @@ class ResultsView(QWidget):
         header.setDefaultAlignment(Qt.AlignmentFlag.AlignLeft | Qt.AlignmentFlag.AlignVCenter)
         header.setMinimumSectionSize(180)
         header.setSectionResizeMode(QHeaderView.ResizeMode.Stretch)
-        hint = label("Nats for each token of the expected replies. Lower is better.", "small")
-        top = row(column(label("Loss", "strong"), hint, spacing=2), STRETCH, self._best)
+        hint = label(tr("Nats for each token of the expected replies. Lower is better."), "small")
+        top = row(column(label(tr("Loss"), "strong"), hint, spacing=2), STRETCH, self._best)
         self._loss_card = panel(
             "card", column(top, self._losses, self.plot, spacing=12, margins=16)
         )
         save = Button(
-            "Save the table…",
-            lambda: pick_target(self, "Save the table", "evaluation", _TABLE_TYPES, state.save),
+            tr("Save the table…"),
+            lambda: pick_target(self, tr("Save the table"), "evaluation", _TABLE_TYPES, state.save),
             icon="export",
         )
-        heading = row(label("Results", "heading"), STRETCH, save)
+        heading = row(label(tr("Results"), "heading"), STRETCH, save)
         self.setLayout(
             column(heading, self._loss_card, panel("card", row(self.table, margins=5)), spacing=10)
         )
@@ -121,7 +126,7 @@ class ResultsView(QWidget):
         self.plot.setVisible(bool(self.plot.points))
         best = results.best_checkpoint
         self._best.setVisible(best is not None and not self._state.running)
-        self._best.present(f"Use {best.name}" if best else "", "check")
+        self._best.present(tr("Use {name}", name=best.name) if best else "", "check")
 
 
 def _loss_bar(name: str, loss: float, highest: float) -> QWidget:

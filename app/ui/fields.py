@@ -15,6 +15,7 @@ from PySide6.QtWidgets import (
     QSlider,
 )
 
+from app.ui.language import tr
 from app.ui.widgets import Button, row
 
 
@@ -83,8 +84,8 @@ class Strength(Number):
         self.box.setPrefix("× ")
         self.box.setFixedSize(76, 36)
         self.box.setAlignment(Qt.AlignmentFlag.AlignCenter)
-        self.box.setAccessibleName("Strength")
-        self.box.setToolTip("Strength: 1 is as trained, 0 is off, and below 0 is the opposite.")
+        self.box.setAccessibleName(tr("Strength"))
+        self.box.setToolTip(tr("Strength: 1 is as trained, 0 is off, and below 0 is the opposite."))
         self.setFixedWidth(76)
 
 
@@ -105,7 +106,7 @@ class StrengthSlider(Field):
         self.slider.setPageStep(self._STEPS // 4)
         self.slider.setTracking(False)
         for control in (self.slider, self.number.box):
-            control.setAccessibleName(f"Strength of {name}")
+            control.setAccessibleName(tr("Strength of {name}", name=name))
         self.slider.sliderMoved.connect(lambda at: self.number.show_value(at / self._STEPS))
         self.slider.valueChanged.connect(lambda at: self.edited.emit(at / self._STEPS))
         self.number.edited.connect(self.edited)
@@ -123,7 +124,7 @@ class Paragraph(Field):
 
     def __init__(self, name: str) -> None:
         super().__init__()
-        self.editor = QPlainTextEdit(placeholderText="None")
+        self.editor = QPlainTextEdit(placeholderText=tr("None"))
         self.editor.setAccessibleName(name)
         self.editor.setProperty("kind", "field")
         self.editor.setTabChangesFocus(True)
@@ -153,7 +154,7 @@ class OptionalNumber(Field):
     def __init__(self, unset: object, unset_text: str, number: Number, usual: int) -> None:
         super().__init__()
         self._unset = unset
-        self.number, self.mode = number, Choice({False: unset_text, True: "Custom"})
+        self.number, self.mode = number, Choice({False: unset_text, True: tr("Custom")})
         number.show_value(usual)
         number.edited.connect(self.edited)
         self.mode.edited.connect(

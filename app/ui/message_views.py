@@ -10,6 +10,7 @@ from app.progress import Step
 from app.ui.chips import attachment_chip
 from app.ui.dialogs import TextDialog
 from app.ui.editor import Editor
+from app.ui.language import tr
 from app.ui.notice_area import notice_box
 from app.ui.shade_view import ShadeView
 from app.ui.state.notices import Notice, Remedy
@@ -32,15 +33,15 @@ from app.ui.widgets import (
 )
 
 _ENDINGS = {
-    "end": "finished",
-    "stop_string": "reached a stop string",
-    "token_limit": "reached the token limit",
-    "context_full": "the context is full",
-    "cancelled": "stopped",
-    "writing": "interrupted",
-    "failed": "failed",
-    "edited": "edited",
-    "imported": "imported",
+    "end": tr("finished"),
+    "stop_string": tr("reached a stop string"),
+    "token_limit": tr("reached the token limit"),
+    "context_full": tr("the context is full"),
+    "cancelled": tr("stopped"),
+    "writing": tr("interrupted"),
+    "failed": tr("failed"),
+    "edited": tr("edited"),
+    "imported": tr("imported"),
 }
 _UNFINISHED = ("token_limit", "context_full", "cancelled", "writing", "edited")
 _RIGHT = Qt.AlignmentFlag.AlignRight
@@ -48,7 +49,10 @@ _RIGHT = Qt.AlignmentFlag.AlignRight
 
 def reply_facts(details: ReplyDetails, *, live: bool, with_model: bool = True) -> str:
     speed = details.usage.tokens_per_second
-    facts = ["" if live else _ENDINGS[details.ending], f"{speed:.0f} tok/s" if speed else ""]
+    facts = [
+        "" if live else _ENDINGS[details.ending],
+        tr("{speed:.0f} tok/s", speed=speed) if speed else "",
+    ]
     return " · ".join(filter(None, [*facts, details.voice.model_name * with_model]))
 
 
@@ -71,10 +75,10 @@ class MessageView(QWidget):
         self.setLayout(column(self._marker, self.body, self._editing, spacing=0))
 
     def action_buttons(self, *middle: Button) -> list[Button]:
-        copy = copy_button("Copy", lambda: self.message.content)
+        copy = copy_button(tr("Copy"), lambda: self.message.content)
         edit, more = (
-            icon_button("Edit", self.begin_editing, "edit"),
-            icon_button("More", self._show_menu, "more"),
+            icon_button(tr("Edit"), self.begin_editing, "edit"),
+            icon_button(tr("More"), self._show_menu, "more"),
         )
         self._more = more
         return [copy, edit, *middle, more]
@@ -97,11 +101,11 @@ class MessageView(QWidget):
             if len(siblings) > 1 and self.message.id in siblings:
                 at = siblings.index(self.message.id)
                 self.versions.addWidget(
-                    self._turn_button("Previous version", "left", siblings[:at][-1:])
+                    self._turn_button(tr("Previous version"), "left", siblings[:at][-1:])
                 )
                 self.versions.addWidget(label(f"{at + 1}/{len(siblings)}", "small"))
                 self.versions.addWidget(
-                    self._turn_button("Next version", "right", siblings[at + 1 : at + 2])
+                    self._turn_button(tr("Next version"), "right", siblings[at + 1 : at + 2])
                 )
 
     def _turn_button(self, name: str, icon: str, target: list[str]) -> Button:
@@ -115,7 +119,7 @@ class MessageView(QWidget):
             if self.has_marker:
                 clear(self._marker)
                 return
-            text = label("The messages above no longer fit in the model's context", "small")
+            text = label(tr("The messages above no longer fit in the model's context"), "small")
             self._marker.addWidget(
                 panel("", row(rule(), text, rule(), spacing=12, margins=(0, 0, 0, 16)))
             )
@@ -126,14 +130,17 @@ class MessageView(QWidget):
     def begin_editing(self) -> None:
         if self.editor or self.is_locked:
             return
-        self.editor = editor = Editor("Edit the message", most_lines=16)
+        self.editor = editor = Editor(tr("Edit the message"), most_lines=16)
         editor.setPlainText(self.message.content)
         editor.submitted.connect(self._save)
         editor.cancelled.connect(self._end_editing)
-        hint = label("The earlier version is kept as a branch.", "small")
-        verb = "Send" if self.message.role == "user" else "Save"
+        hint = label(tr("The earlier version is kept as a branch."), "small")
+        verb = tr("Send") if self.message.role == "user" else tr("Save")
         buttons = row(
-            hint, STRETCH, Button("Cancel", self._end_editing), Button(verb, self._save, "primary")
+            hint,
+            STRETCH,
+            Button(tr("Cancel"), self._end_editing),
+            Button(verb, self._save, "primary"),
         )
         self._editing.addWidget(panel("composer", column(editor, buttons, margins=12)))
         self.body.hide()
@@ -159,14 +166,16 @@ class MessageView(QWidget):
 
     def _show_menu(self) -> None:
         delete = None if self.is_locked else partial(self.chat.delete_message, self.message)
-        popup(self._more, {**self.menu_entries(), "Delete from here": delete})
+        popup(self._more, {**self.menu_entries(), tr("Delete from here"): delete})
 
 
 class UserView(MessageView):
     def __init__(self, workspace: Workspace, message: Message, parent: QWidget) -> None:
         super().__init__(workspace, message, parent)
         self.text = PlainView(message.content)
-        self.text.setAccessibleName("Your message" if message.role == "user" else "System message")
+        self.text.setAccessibleName(
+            tr("Your message") if message.role == "user" else tr("System message")
+        )
         bubble = panel("bubble", row(self.text, margins=(16, 10, 13, 10)))
         self._buttons = self.action_buttons()
         layout = column(spacing=4)
@@ -184,7 +193,10 @@ class UserView(MessageView):
         self._buttons[1].setEnabled(not self.is_locked)
 
     def menu_entries(self) -> dict[str, object]:
-        actions = {"Answer again": self.chat.retry, "Compare voices": self.workspace.compare.open}
+        actions = {
+            tr("Answer again"): self.chat.retry,
+            tr("Compare voices"): self.workspace.compare.open,
+        }
         return {
             name: None if self.is_locked else partial(do, self.message)
             for name, do in actions.items()
@@ -199,22 +211,24 @@ class ReplyView(MessageView):
         self._shading = workspace.shading
         self._state: object = None
         self.text = MarkdownView()
-        self.text.setAccessibleName("Reply")
+        self.text.setAccessibleName(tr("Reply"))
         self.shaded: ShadeView | None = None
         self.reasoning: _Reasoning | None = None
         self._waiting: _Waiting | None = None
         self._above, self._below, self._error = column(), column(), column()
         self.voice, self.facts = label(kind="chip"), label(kind="small")
         self.voice.setFixedHeight(20)
-        self._continue = icon_button("Continue", lambda: self.chat.go_on(self.message), "continue")
+        self._continue = icon_button(
+            tr("Continue"), lambda: self.chat.go_on(self.message), "continue"
+        )
         self._retry = icon_button(
-            "Retry in the current voice", lambda: self.chat.retry(self.message), "retry"
+            tr("Retry in the current voice"), lambda: self.chat.retry(self.message), "retry"
         )
         self._compare = icon_button(
-            "Compare voices", lambda: workspace.compare.open(self.message), "compare"
+            tr("Compare voices"), lambda: workspace.compare.open(self.message), "compare"
         )
         self._shade = icon_button(
-            "Show where the adapter acts", lambda: self._shading.toggle(self.message), "shade"
+            tr("Show where the adapter acts"), lambda: self._shading.toggle(self.message), "shade"
         )
         self._buttons = self.action_buttons(self._continue, self._retry, self._compare, self._shade)
         footer = panel(
@@ -244,7 +258,7 @@ class ReplyView(MessageView):
         self._show_text()
         clear(self._error)
         if details.error:
-            retry = Remedy("Retry", lambda: self.chat.retry(self.message))
+            retry = Remedy(tr("Retry"), lambda: self.chat.retry(self.message))
             self._error.addWidget(notice_box(Notice(details.error, True, retry)))
         self.voice.setText(details.voice.adapter_label)
         self.voice.setMinimumWidth(min(self.voice.sizeHint().width(), 200))
@@ -281,21 +295,24 @@ class ReplyView(MessageView):
             self._below.addWidget(self._waiting)
         if self._waiting:
             writing = self.chat.writing
-            self._waiting.show_step((writing and writing.step) or Step("Getting ready"))
+            self._waiting.show_step((writing and writing.step) or Step(tr("Getting ready")))
             self._waiting.setVisible(is_waiting)
 
     def menu_entries(self) -> dict[str, object]:
         prompt = self.chat.prompt_of(self.message)
         can_go_on = self.message.content and not self.is_locked
         return {
-            "Show prompt": None if prompt is None else partial(self._show_prompt, prompt),
-            "Continue": partial(self.chat.go_on, self.message) if can_go_on else None,
+            tr("Show prompt"): None if prompt is None else partial(self._show_prompt, prompt),
+            tr("Continue"): partial(self.chat.go_on, self.message) if can_go_on else None,
         }
 
     def _show_prompt(self, prompt: str) -> None:
         count = self.message.details.usage.prompt_tokens if self.message.details else 0
         TextDialog(
-            self, "The prompt", f"Exactly what the model was given: {count:,} tokens.", prompt
+            self,
+            tr("The prompt"),
+            tr("Exactly what the model was given: {count:,} tokens.", count=count),
+            prompt,
         ).open()
 
 
@@ -305,9 +322,9 @@ class _Reasoning(QWidget):
         self._shown = ("", False)
         self.text, self.toggle = (
             MarkdownView(),
-            Button("Reasoning", self._refresh, "quiet", "right"),
+            Button(tr("Reasoning"), self._refresh, "quiet", "right"),
         )
-        self.text.setAccessibleName("Reasoning")
+        self.text.setAccessibleName(tr("Reasoning"))
         self.toggle.setCheckable(True)
         self._box = panel("info", row(self.text, margins=12))
         self.setLayout(column(row(self.toggle, STRETCH), self._box, spacing=6))
@@ -320,7 +337,7 @@ class _Reasoning(QWidget):
     def _refresh(self) -> None:
         (text, is_open), unfolded = self._shown, self.toggle.isChecked()
         self.toggle.present(
-            "Reasoning…" if is_open else "Reasoning", "down" if unfolded else "right"
+            tr("Reasoning…") if is_open else tr("Reasoning"), "down" if unfolded else "right"
         )
         self._box.setVisible(unfolded)
         if unfolded:

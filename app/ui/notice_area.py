@@ -8,6 +8,7 @@ from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QFrame, QWidget
 
 from app.progress import Step
+from app.ui.language import tr
 from app.ui.state.library import Chore
 from app.ui.state.notices import Notice, Remedy
 from app.ui.state.workspace import Workspace
@@ -36,7 +37,7 @@ def notice_box(notice: Notice, dismiss: Callable[[], None] | None = None) -> QFr
     if notice.remedy:
         layout.addWidget(Button(notice.remedy.label, notice.remedy.run))
     if dismiss:
-        layout.addWidget(icon_button("Dismiss", dismiss, "close"))
+        layout.addWidget(icon_button(tr("Dismiss"), dismiss, "close"))
     return panel("error" if notice.is_error else "info", layout)
 
 
@@ -46,12 +47,14 @@ class _ChoreBox(QFrame):
         self.setProperty("kind", "info")
         self._title, self._amount, self._bar = label(wrap=True), label(kind="small"), StepBar()
         text = column(row(self._title, self._amount), self._bar)
-        self.setLayout(row(text, Button("Cancel", cancel), spacing=16, margins=(14, 10, 10, 10)))
+        self.setLayout(
+            row(text, Button(tr("Cancel"), cancel), spacing=16, margins=(14, 10, 10, 10))
+        )
 
     def show_step(self, step: Step) -> None:
         amount = f"{step.done / step.total:.0%}" if step.total else ""
         if step.in_bytes and step.total:
-            amount = f"{size_text(step.done)} of {size_text(step.total)}"
+            amount = tr("{done} of {total}", done=size_text(step.done), total=size_text(step.total))
         self._title.setText(step.label)
         self._amount.setText(amount)
         self._bar.show_step(step)

@@ -18,6 +18,7 @@ from PySide6.QtWidgets import (
 
 from app.ui import theme
 from app.ui.commands import shortcuts_of
+from app.ui.language import tr
 from app.ui.painting import Index, ItemOption, paint_plate, paint_text
 from app.ui.widgets import column, panel
 
@@ -63,11 +64,11 @@ class Palette(QDialog):
         self._all, self._shown = self._options(), list[_Option]()
         self.setAttribute(Qt.WidgetAttribute.WA_DeleteOnClose)
         self.query, self.list = (
-            QLineEdit(placeholderText="A command, an adapter or a conversation"),
+            QLineEdit(placeholderText=tr("A command, an adapter or a conversation")),
             QListWidget(),
         )
-        self.query.setAccessibleName("Command")
-        self.list.setAccessibleName("Matches")
+        self.query.setAccessibleName(tr("Command"))
+        self.list.setAccessibleName(tr("Matches"))
         self.list.setItemDelegate(_Delegate(self.list))
         self.list.setFocusPolicy(Qt.FocusPolicy.NoFocus)
         self.setLayout(column(panel("popup", column(self.query, self.list, margins=10))))
@@ -99,11 +100,14 @@ class Palette(QDialog):
             if not library.fit(a, library.model(voice.current.model_id)).problem
         ]
         in_chat = [
-            *((a.name, "Adapter", partial(voice.choose_adapter, a)) for a in fitting),
-            *((saved.name, "Voice", partial(voice.propose, saved.choice)) for saved in voice.saved),
-            *((m.name, "Model", partial(voice.choose_model, m)) for m in library.models),
+            *((a.name, tr("Adapter"), partial(voice.choose_adapter, a)) for a in fitting),
             *(
-                (c.title, "Conversation", partial(workspace.chat.open, c.id))
+                (saved.name, tr("Voice"), partial(voice.propose, saved.choice))
+                for saved in voice.saved
+            ),
+            *((m.name, tr("Model"), partial(voice.choose_model, m)) for m in library.models),
+            *(
+                (c.title, tr("Conversation"), partial(workspace.chat.open, c.id))
                 for c in workspace.history.recent(200)
             ),
         ]
@@ -123,7 +127,7 @@ class Palette(QDialog):
         found.sort(key=lambda option: not option.text.casefold().startswith(query.casefold()))
         for hit in history.hits(query, 8):
             opener = partial(self._in_chat, partial(history.open_hit, hit, query))
-            found.append(_Option(hit.snippet or hit.title, "Message", opener))
+            found.append(_Option(hit.snippet or hit.title, tr("Message"), opener))
         self._shown = found
         self.list.clear()
         for option in found:

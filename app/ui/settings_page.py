@@ -9,6 +9,7 @@ from app.engine.client import AUTO_CONTEXT
 from app.errors import UserError
 from app.settings import engine_variables
 from app.ui.fields import Choice, Field, Number, OptionalNumber
+from app.ui.language import tr
 from app.ui.notice_area import NoticeArea
 from app.ui.sampling_fields import Rows, sampling_rows
 from app.ui.state.workspace import Workspace
@@ -18,27 +19,33 @@ from app.ui.widgets import card_of, centred, column, described, label, scrolling
 
 def _engine_rows() -> Rows:
     def auto(low: int, high: int, usual: int, step: int = 1) -> Field:
-        return OptionalNumber("auto", "Auto", Number(low, high, step), usual)
+        return OptionalNumber("auto", tr("Auto"), Number(low, high, step), usual)
 
     return {
         "gpu_layers": (
-            "GPU layers",
-            "Auto puts as many on the GPU as its free memory holds. 0 uses the CPU alone.",
+            tr("GPU layers"),
+            tr("Auto puts as many on the GPU as its free memory holds. 0 uses the CPU alone."),
             auto(0, 999, 0),
         ),
         "flash_attn": (
-            "Flash attention",
-            "Auto turns it on wherever the device supports it. Off can garble replies on a GPU.",
-            Choice({"auto": "Auto", "on": "On", "off": "Off"}),
+            tr("Flash attention"),
+            tr(
+                "Auto turns it on wherever the device supports it. Off can garble replies on a GPU."
+            ),
+            Choice({"auto": tr("Auto"), "on": tr("On"), "off": tr("Off")}),
         ),
         "context": (
-            "Context size",
-            f"How many tokens the model sees. Auto is the model's limit, up to {AUTO_CONTEXT:,}.",
+            tr("Context size"),
+            tr(
+                "How many tokens the model sees. Auto is the model's limit, up to "
+                "{auto_context:,}.",
+                auto_context=AUTO_CONTEXT,
+            ),
             auto(32, 2**24, AUTO_CONTEXT, 1024),
         ),
         "threads": (
-            "Threads",
-            "Auto uses one for each physical core.",
+            tr("Threads"),
+            tr("Auto uses one for each physical core."),
             auto(1, 512, hardware.default_threads()),
         ),
     }
@@ -49,16 +56,16 @@ class SettingsPage(QWidget):
         super().__init__()
         self._workspace = workspace
         self.fields: dict[str, Field] = {}
-        themes = Choice({"system": "System", "light": "Light", "dark": "Dark"})
-        content = column(label("Settings", "title"), spacing=10, margins=(0, 26, 0, 18))
+        themes = Choice({"system": tr("System"), "light": tr("Light"), "dark": tr("Dark")})
+        content = column(label(tr("Settings"), "title"), spacing=10, margins=(0, 26, 0, 18))
         for title, rows in (
-            ("Engine", _engine_rows()),
-            ("Replies", sampling_rows()),
+            (tr("Engine"), _engine_rows()),
+            (tr("Replies"), sampling_rows()),
             (
-                "Appearance",
+                tr("Appearance"),
                 {
-                    "theme": ("Theme", "System follows your desktop.", themes),
-                    "text_size": ("Text size", "Of messages, in pixels.", Number(10, 32)),
+                    "theme": (tr("Theme"), tr("System follows your desktop."), themes),
+                    "text_size": (tr("Text size"), tr("Of messages, in pixels."), Number(10, 32)),
                 },
             ),
         ):
@@ -76,7 +83,7 @@ class SettingsPage(QWidget):
         field.edited.connect(partial(self._save, key))
         if key in engine_variables():
             field.setEnabled(False)
-            hint = f"Set by the environment variable LORIKEET_{key.upper()}."
+            hint = tr("Set by the environment variable LORIKEET_{name}.", name=key.upper())
         return described(title, hint, field)
 
     def _refresh(self) -> None:

@@ -9,6 +9,7 @@ from PySide6.QtWidgets import QToolTip, QWidget
 
 from app.chat.shading import Shade
 from app.ui import theme
+from app.ui.language import tr
 from app.ui.state.shading import Shading
 from app.ui.text.views import TextView
 from app.ui.widgets import StepBar, column, label, tooltip
@@ -22,7 +23,11 @@ def odds_text(gain: float) -> str:
     times = math.exp(min(abs(gain), 700))
     power = "10" + str(round(abs(gain) / math.log(10))).translate(_SUPERSCRIPT)
     amount = f"{times:.1f}" if times < 10 else f"{times:,.0f}" if times < 1e6 else power
-    return f"{amount}× {'likelier' if gain >= 0 else 'less likely'}"
+    return (
+        tr("{amount}× likelier", amount=amount)
+        if gain >= 0
+        else tr("{amount}× less likely", amount=amount)
+    )
 
 
 class _Tokens(TextView):
@@ -67,7 +72,7 @@ class ShadeView(QWidget):
     def __init__(self) -> None:
         super().__init__()
         self.tokens, self.summary, self._bar = _Tokens(), label(kind="small", wrap=True), StepBar()
-        self.tokens.setAccessibleName("Reply, shaded by the adapter's effect")
+        self.tokens.setAccessibleName(tr("Reply, shaded by the adapter's effect"))
         self.setLayout(column(self.tokens, self.summary, self._bar, spacing=6))
 
     def show_shading(self, shading: Shading | None) -> bool:
@@ -86,8 +91,11 @@ class ShadeView(QWidget):
 
 def _summary(shades: list[Shade]) -> str:
     moved = sum(abs(shade.gain) >= _NOTICEABLE for shade in shades)
-    return (
-        f"The adapter changed the odds of {moved} of {len(shades)} tokens by 2× or more, and made "
-        f"the whole reply {odds_text(sum(shade.gain for shade in shades))}. "
-        "Green is likelier than under the base, and red less likely."
+    return tr(
+        "The adapter changed the odds of {moved} of {count} tokens by 2× or more, "
+        "and made the whole reply {odds}. Green is likelier than under the base, and "
+        "red less likely.",
+        moved=moved,
+        count=len(shades),
+        odds=odds_text(sum(shade.gain for shade in shades)),
     )

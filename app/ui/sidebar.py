@@ -5,10 +5,11 @@ from PySide6.QtGui import QKeyEvent
 from PySide6.QtWidgets import QFrame, QLineEdit
 
 from app.ui.conversation_list import ConversationList
+from app.ui.language import tr
 from app.ui.state.workspace import Workspace
 from app.ui.widgets import STRETCH, Button, Glyph, column, label, row
 
-_PAGES = {"library": "Library", "evaluate": "Evaluate", "settings": "Settings"}
+_PAGES = {"library": tr("Library"), "evaluate": tr("Evaluate"), "settings": tr("Settings")}
 
 
 class Sidebar(QFrame):
@@ -17,9 +18,9 @@ class Sidebar(QFrame):
     def __init__(self, workspace: Workspace) -> None:
         super().__init__()
         self._chat = workspace.chat
-        new_chat = Button("New chat", self.new_chat, icon="plus")
-        self.search = QLineEdit(placeholderText="Search")
-        self.search.setAccessibleName("Search conversations")
+        new_chat = Button(tr("New chat"), self.new_chat, icon="plus")
+        self.search = QLineEdit(placeholderText=tr("Search"))
+        self.search.setAccessibleName(tr("Search conversations"))
         self.search.setProperty("kind", "search")
         self.search.setLayout(row(Glyph("search", "muted", 16), STRETCH, margins=(10, 0, 0, 0)))
         self.search.installEventFilter(self)

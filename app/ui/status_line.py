@@ -4,15 +4,19 @@ from PySide6.QtWidgets import QWidget
 
 from app.engine.events import Loaded
 from app.progress import Step
+from app.ui.language import tr, trn
 from app.ui.state.workspace import Workspace
 from app.ui.widgets import STRETCH, StepBar, label, row
-from app.wording import counted
 
 
 def engine_summary(loaded: Loaded) -> str:
-    where = f"GPU {loaded.gpu_layers}/{loaded.layers} layers" if loaded.gpu_layers else "CPU"
-    flash = "flash attention on" if loaded.flash_attn else "flash attention off"
-    return f"{where} · {counted(loaded.threads, 'thread')} · {flash}"
+    where = (
+        tr("GPU {gpu_layers}/{layers} layers", gpu_layers=loaded.gpu_layers, layers=loaded.layers)
+        if loaded.gpu_layers
+        else "CPU"
+    )
+    flash = tr("flash attention on") if loaded.flash_attn else tr("flash attention off")
+    return " · ".join([where, trn("{count} thread", "{count} threads", loaded.threads), flash])
 
 
 class StatusLine(QWidget):
@@ -39,14 +43,22 @@ class StatusLine(QWidget):
         elif loaded := engine.loaded:
             model, used = self._workspace.library.model(engine.model_id), self._used()
             other = (
-                f"{model.name} is loaded · " if model and model.id != chat.voice.model_id else ""
+                tr("{name} is loaded · ", name=model.name)
+                if model and model.id != chat.voice.model_id
+                else ""
             )
             self._bar.show_step(Step("", min(used, loaded.context), loaded.context))
             self.text.setText(
-                f"{other}{used:,} / {loaded.context:,} tokens · {engine_summary(loaded)}"
+                other
+                + tr(
+                    "{used:,} / {context:,} tokens",
+                    used=used,
+                    context=loaded.context,
+                )
+                + f" · {engine_summary(loaded)}"
             )
         else:
-            self.text.setText("No model is loaded")
+            self.text.setText(tr("No model is loaded"))
 
     def _used(self) -> int:
         """Count the next prompt, draft included; or, while a reply is written, that reply's."""

@@ -5,6 +5,7 @@ from PySide6.QtGui import QKeyEvent
 from PySide6.QtWidgets import QApplication, QWidget
 
 from app.chat.records import Message
+from app.ui.language import tr
 from app.ui.message_list import MessageList
 from app.ui.message_views import MessageView, ReplyView, UserView
 from app.ui.state.workspace import Workspace
@@ -17,10 +18,12 @@ class Transcript(MessageList):
         self._workspace = workspace
         self._chat = chat = workspace.chat
         self._found: tuple[str, list[str]] = ("", [])  # a message, and the terms to mark in it
-        self._to_end = Button("Go to the end", self.follow, "floating", "bottom", icon_only=True)
+        self._to_end = Button(
+            tr("Go to the end"), self.follow, "floating", "bottom", icon_only=True
+        )
         self._to_end.setParent(self)
         self._to_end.hide()
-        self.setAccessibleName("Conversation")
+        self.setAccessibleName(tr("Conversation"))
         self.moved.connect(self._place_button)
         chat.opened.connect(self._opened)
         chat.messages_changed.connect(self._branch_changed)

@@ -9,9 +9,10 @@ from app.adapters import bases, summary
 from app.adapters.entry import Adapter
 from app.chat.records import VoiceChoice
 from app.models.library import Model
-from app.ui.dialogs import AddDialog
+from app.ui.dialogs import ADD_WORDING, AddDialog
 from app.ui.dropdown import Dropdown, Entry
 from app.ui.fields import Strength
+from app.ui.language import tr
 from app.ui.state.library import Kind, LibraryState
 from app.ui.state.workspace import Workspace
 from app.ui.widgets import STRETCH, Button, row
@@ -21,13 +22,17 @@ from app.wording import size_text
 def model_summary(model: Model) -> str:
     facts = model.facts
     parts = [facts.architecture, facts.quantization, size_text(facts.size)]
-    return " · ".join(filter(None, parts)) if model.path.exists() else "Its file is missing"
+    return " · ".join(filter(None, parts)) if model.path.exists() else tr("Its file is missing")
 
 
 def adapter_summary(adapter: Adapter) -> str:
     facts = adapter.facts
-    form = facts.form + (f", rank {summary.rank_text(adapter)}" if facts.rank else "")
-    return f"{form} · for {bases.short_name(facts.base)}" if facts.base else form
+    form = facts.form + (tr(", rank {rank}", rank=summary.rank_text(adapter)) if facts.rank else "")
+    return (
+        tr("{form} · for {name}", form=form, name=bases.short_name(facts.base))
+        if facts.base
+        else form
+    )
 
 
 def adapter_entries(
@@ -45,9 +50,9 @@ def adapter_entries(
             adapter_summary(adapter),
         )
         if plan and plan.reasons:
-            detail += f"\nReloads, on a derived copy of {size_text(plan.disk)}"
+            detail += tr("\nReloads, on a derived copy of {size}", size=size_text(plan.disk))
         elif fit.may_derive and plan is None:
-            detail += "\nMay need a derived copy of the model"
+            detail += tr("\nMay need a derived copy of the model")
         action = None if fit.problem else partial(choose, adapter)
         return Entry(adapter.name, action, fit.problem or detail, adapter.id == current)
 
@@ -69,15 +74,15 @@ def voice_entries(
         Entry(
             saved.name,
             partial(choose_voice, saved.choice),
-            f"Saved voice · {workspace.voice.label(saved.choice) or 'no adapter'}",
+            " · ".join(filter(None, [tr("Saved voice"), workspace.voice.label(saved.choice)])),
             saved.choice == voice,
         )
         for saved in voices
     ]
     none = Entry(
-        "None",
+        tr("None"),
         partial(choose_adapter, None),
-        "The model as it is",
+        tr("The model as it is"),
         not (voice.adapters or is_saved),
     )
     return [none, *sorted(adapters + named, key=lambda entry: entry.choose is None)]
@@ -88,9 +93,9 @@ class VoiceBar(QFrame):
         super().__init__()
         self._workspace = workspace
         self._voice, self._library = workspace.voice, workspace.library
-        self.models, self.adapters = Dropdown("Model"), Dropdown("Adapter")
+        self.models, self.adapters = Dropdown(tr("Model")), Dropdown(tr("Adapter"))
         self.strength = Strength()
-        self.more = Button("Voice", toggle_panel, "nav", "voice")
+        self.more = Button(tr("Voice"), toggle_panel, "nav", "voice")
         self.more.setCheckable(True)
         self.setProperty("kind", "bar")
         parts = (self.models, self.adapters, self.strength, STRETCH, self.more)
@@ -116,7 +121,7 @@ class VoiceBar(QFrame):
             )
             for m in self._library.models
         ]
-        self.models.fill([*entries, self._add_entry("model")], "Choose…")
+        self.models.fill([*entries, self._add_entry("model")], tr("Choose…"))
         entries = voice_entries(
             self._workspace, voice, self._voice.choose_adapter, self._voice.propose
         )
@@ -128,5 +133,5 @@ class VoiceBar(QFrame):
 
     def _add_entry(self, kind: Kind) -> Entry:
         return Entry(
-            f"Add {kind}…", lambda: AddDialog(self._library, kind, self).open(), icon="plus"
+            ADD_WORDING[kind], lambda: AddDialog(self._library, kind, self).open(), icon="plus"
         )

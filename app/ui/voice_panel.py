@@ -10,6 +10,7 @@ from app.settings import Sampling
 from app.ui.dialogs import NameDialog, pick_target
 from app.ui.dropdown import Dropdown, Entry
 from app.ui.fields import Choice, Paragraph, StrengthSlider
+from app.ui.language import tr
 from app.ui.sampling_fields import sampling_rows
 from app.ui.state.workspace import Workspace
 from app.ui.template_menu import template_entries
@@ -37,26 +38,26 @@ class VoicePanel(QFrame):
         self._voice, self._library = workspace.voice, workspace.library
         self.sliders: dict[str, StrengthSlider] = {}
         self._stack = column(spacing=6)
-        self.add = Dropdown("Stack", _WIDTH - 32)
-        self.system = Paragraph("System prompt")
+        self.add = Dropdown(tr("Stack"), _WIDTH - 32)
+        self.system = Paragraph(tr("System prompt"))
         self.system.edited.connect(lambda text: self._voice.change(system=text or None))
-        self.template = Dropdown("Template", 240)
-        self.sampling_mode = Choice({False: "Default", True: "Its own"})
+        self.template = Dropdown(tr("Template"), 240)
+        self.sampling_mode = Choice({False: tr("Default"), True: tr("Its own")})
         self.sampling_mode.edited.connect(self._own_sampling)
         rows = sampling_rows()
         self.fields = {key: field for key, (_, _, field) in rows.items()}
         self._sampling = panel(
             "", column(*(self._row(key, *parts[:2]) for key, parts in rows.items()), spacing=6)
         )
-        self.export = Dropdown("Export", _WIDTH - 32)
+        self.export = Dropdown(tr("Export"), _WIDTH - 32)
         content = column(
-            *(label("Adapters", "heading"), self._stack, self.add, 10),
-            *(label("System prompt", "heading"), self.system, self.template, 10),
-            *(row(label("Sampling", "heading"), STRETCH, self.sampling_mode), self._sampling),
+            *(label(tr("Adapters"), "heading"), self._stack, self.add, 10),
+            *(label(tr("System prompt"), "heading"), self.system, self.template, 10),
+            *(row(label(tr("Sampling"), "heading"), STRETCH, self.sampling_mode), self._sampling),
             STRETCH,
             margins=16,
         )
-        save = Button("Save…", self._ask_for_name, icon="save")
+        save = Button(tr("Save…"), self._ask_for_name, icon="save")
         self.setLayout(
             column(
                 scrolling(content),
@@ -69,19 +70,19 @@ class VoicePanel(QFrame):
         self.setFixedWidth(_WIDTH)
         exports = [
             Entry(
-                "As a GGUF adapter…",
+                tr("As a GGUF adapter…"),
                 partial(self._pick_target, False),
-                "One file for llama.cpp's --lora",
+                tr("One file for llama.cpp's --lora"),
                 icon="export",
             ),
             Entry(
-                "As a merged model…",
+                tr("As a merged model…"),
                 partial(self._pick_target, True),
-                "A whole GGUF, for apps that take no adapters",
+                tr("A whole GGUF, for apps that take no adapters"),
                 icon="export",
             ),
         ]
-        self.export.fill(exports, "as GGUF")
+        self.export.fill(exports, tr("as GGUF"))
         for signal in (
             workspace.chat.voice_changed,
             self._library.changed,
@@ -114,7 +115,7 @@ class VoicePanel(QFrame):
         stacked = [a for chosen in voice.adapters if (a := self._library.adapter(chosen.id))]
         entries = adapter_entries(self._library, model, self._voice.stack)
         self.add.fill(
-            [e for e in entries if e.text not in {a.name for a in stacked}], "Add an adapter…"
+            [e for e in entries if e.text not in {a.name for a in stacked}], tr("Add an adapter…")
         )
         self.add.setEnabled(bool(self.add.entries))
         self.export.setEnabled(bool(voice.adapters))
@@ -122,9 +123,11 @@ class VoicePanel(QFrame):
         inherited = next(
             (adapter.manner.system for adapter in stacked if adapter.manner.system), ""
         )
-        self.system.editor.setPlaceholderText(inherited or "None, or the template's own")
+        self.system.editor.setPlaceholderText(inherited or tr("None, or the template's own"))
         self.system.show_value(voice.system or "")
-        self.template.fill(template_entries(self, voice.template, "Automatic", self._set_template))
+        self.template.fill(
+            template_entries(self, voice.template, tr("Automatic"), self._set_template)
+        )
         self.sampling_mode.show_value(voice.sampling is not None)
         self._sampling.setVisible(voice.sampling is not None)
         for key, value in voice.sampling or self._workspace.settings.sampling:
@@ -132,13 +135,17 @@ class VoicePanel(QFrame):
 
     def _stacked(self, chosen: AdapterChoice) -> QWidget:
         adapter = self._library.adapter(chosen.id)
-        name = adapter.name if adapter else "Removed"
+        name = adapter.name if adapter else tr("Removed")
         slider = self.sliders[chosen.id] = StrengthSlider(name)
         slider.edited.connect(partial(self._voice.set_strength, chosen.id))
         about = icon_button(
-            f"About {name}", partial(self._library.page_wanted.emit, chosen.id), "info"
+            tr("About {name}", name=name),
+            partial(self._library.page_wanted.emit, chosen.id),
+            "info",
         )
-        off = icon_button(f"Take {name} off", partial(self._voice.unstack, chosen.id), "close")
+        off = icon_button(
+            tr("Take {name} off", name=name), partial(self._voice.unstack, chosen.id), "close"
+        )
         top = row(label(name, "strong"), STRETCH, about, off, spacing=0)
         return panel("card", column(top, slider, spacing=2, margins=(12, 6, 8, 10)))
 
@@ -157,10 +164,10 @@ class VoicePanel(QFrame):
 
     def _ask_for_name(self) -> None:
         self.system.commit()
-        text = "It goes into the Adapter menu, with its strengths, system prompt and sampling."
+        text = tr("It goes into the Adapter menu, with its strengths, system prompt and sampling.")
         saved = self._voice.current_saved
         NameDialog(
-            self, "Save this voice", text, saved.name if saved else "", self._voice.save
+            self, tr("Save this voice"), text, saved.name if saved else "", self._voice.save
         ).open()
 
     def _pick_target(self, merged: bool) -> None:
@@ -170,7 +177,7 @@ class VoicePanel(QFrame):
         name = self._voice.label(self._voice.current).replace(" ", "")
         pick_target(
             self,
-            "Export the voice",
+            tr("Export the voice"),
             f"{name}{'-merged' if merged else ''}",
             {".gguf": "GGUF"},
             export,

@@ -10,6 +10,7 @@ from app.engine.events import Device
 from app.errors import UserError
 from app.models.catalogue import Suggestion, read_catalogue, recommend
 from app.ui.dialogs import AddDialog
+from app.ui.language import tr
 from app.ui.notice_area import NoticeArea
 from app.ui.state.notices import Notice
 from app.ui.state.workspace import Workspace
@@ -38,7 +39,13 @@ class _Offer(QFrame):
 
     def show_model(self, model: Suggestion, reason: str) -> None:
         self.name.setText(model.name)
-        self.terms.setText(f"{size_text(model.size)} download · {model.licence} licence")
+        self.terms.setText(
+            tr(
+                "{size} download · {licence} licence",
+                size=size_text(model.size),
+                licence=model.licence,
+            )
+        )
         self.reason.setText(reason)
 
 
@@ -48,27 +55,31 @@ class WelcomePage(QWidget):
         self._workspace = workspace
         self._library = library = workspace.library
         self._examined = False
-        start = Button("Download and chat", self._download, "primary", "download")
-        self.recommended = _Offer("Recommended for this machine", start)
-        self.tour = _Offer("Quick tour", Button("Take the tour", library.take_tour, icon="adapter"))
+        start = Button(tr("Download and chat"), self._download, "primary", "download")
+        self.recommended = _Offer(tr("Recommended for this machine"), start)
+        self.tour = _Offer(
+            tr("Quick tour"), Button(tr("Take the tour"), library.take_tour, icon="adapter")
+        )
         self.tour.show_model(
             read_catalogue().tour,
-            "A tiny model with three sample adapters. Hear it turn pirate, JSON and loud.",
+            tr("A tiny model with three sample adapters. Hear it turn pirate, JSON and loud."),
         )
         self._recommend([])
         offers = row(self.recommended, self.tour, spacing=16)
         offers.setStretch(0, 1)
         offers.setStretch(1, 1)
         own = Button(
-            "Add your own model…", lambda: AddDialog(library, "model", self).open(), "quiet"
+            tr("Add your own model…"), lambda: AddDialog(library, "model", self).open(), "quiet"
         )
-        privacy = "Models come from Hugging Face when you click. Your chats stay on this machine."
+        privacy = tr(
+            "Models come from Hugging Face when you click. Your chats stay on this machine."
+        )
         content = column(
             STRETCH,
             row(Glyph("lorikeet", size=64)),
-            label("Welcome to Lorikeet", "display", centre=True),
+            label(tr("Welcome to Lorikeet"), "display", centre=True),
             label(
-                "Keep one model loaded, and give each conversation its own voice.",
+                tr("Keep one model loaded, and give each conversation its own voice."),
                 "muted",
                 centre=True,
             ),
@@ -101,8 +112,12 @@ class WelcomePage(QWidget):
     def _recommend(self, gpus: list[Device]) -> None:
         memory, threads = psutil.virtual_memory().total, hardware.default_threads()
         self._suggestion = recommend(memory, threads, gpus)
-        means = gpus[0].description if gpus else f"{threads}-core processor"
-        reason = f"A good assistant that suits your {means} and {memory / 2**30:.0f} GB of memory."
+        means = gpus[0].description if gpus else tr("{threads}-core processor", threads=threads)
+        reason = tr(
+            "A good assistant that suits your {means} and {memory:.0f} GB of memory.",
+            means=means,
+            memory=memory / 2**30,
+        )
         self.recommended.show_model(self._suggestion, reason)
 
     def _download(self) -> None:

@@ -23,6 +23,7 @@ from PySide6.QtWidgets import (
 
 from app.progress import Step
 from app.ui import theme
+from app.ui.language import tr
 
 COLUMN_WIDTH = 760
 STRETCH = None
@@ -93,7 +94,7 @@ def centred(content: QLayout, width: int = COLUMN_WIDTH) -> QHBoxLayout:
 def scrolling(content: QLayout, kind: str = "page") -> QScrollArea:
     area = QScrollArea()
     area.setWidgetResizable(True)
-    area.setAccessibleName("Page")
+    area.setAccessibleName(tr("Page"))
     area.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
     area.setWidget(panel(kind, content))
     area.viewport().setAutoFillBackground(False)
@@ -228,7 +229,7 @@ class StepBar(QProgressBar):
     def __init__(self) -> None:
         super().__init__()
         self.setTextVisible(False)
-        self.setAccessibleName("Progress")
+        self.setAccessibleName(tr("Progress"))
 
     def show_step(self, step: Step) -> None:
         self.setMaximum(1000 if step.total else 0)

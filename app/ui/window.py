@@ -11,6 +11,7 @@ from app.ui import theme
 from app.ui.chat_page import ChatPage
 from app.ui.commands import Commands
 from app.ui.drops import sources_in, take_drop
+from app.ui.language import tr
 from app.ui.sidebar import Sidebar
 from app.ui.state.workspace import Workspace
 from app.ui.tab_order import tab_stops
@@ -41,7 +42,7 @@ class Window(QMainWindow):
         self._pages.addWidget(self.chat)
         self.setCentralWidget(panel("page", row(self.sidebar, self._pages, spacing=0)))
         self._drop_hint = label(
-            "Drop a model, an adapter, or a file to talk about", "drop", centre=True
+            tr("Drop a model, an adapter, or a file to talk about"), "drop", centre=True
         )
         self._drop_hint.setParent(self)
         self._drop_hint.hide()

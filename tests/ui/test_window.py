@@ -159,7 +159,7 @@ async def test_a_conversation_outlives_its_model(home, tmp_path):
         await user.click("Library")
         await user.click("Remove tiny")
         await user.click("Remove")
-        await user.sees("No models yet")
+        await user.sees("None yet")
         await user.open("hi")
         assert user.replies() == [reply]
         await user.ask("still there?")

@@ -10,6 +10,7 @@ from app.chat.core import Core
 from app.chat.records import Draft, Message, ReplyDetails, VoiceChoice
 from app.chat.store import title_from
 from app.progress import Progress, Step
+from app.ui.language import tr
 from app.ui.state.engine import EngineState
 from app.ui.state.notices import Notice, Notices, Remedy, sentence_for
 from app.ui.state.tasks import Latest, Tasks
@@ -212,8 +213,12 @@ class ChatState(QObject):
             self._store.restore_message(conversation_id, message, stamp)
             self.open(conversation_id)
 
-        text = "Deleted the message and what followed it." if following else "Deleted the message."
-        self._notices.put("undo", Notice(text, remedy=Remedy("Undo", undo)))
+        text = (
+            tr("Deleted the message and what followed it.")
+            if following
+            else tr("Deleted the message.")
+        )
+        self._notices.put("undo", Notice(text, remedy=Remedy(tr("Undo"), undo)))
 
     def stop(self, conversation_id: str | None = None) -> None:
         if writing := self._writing.get(conversation_id or self.conversation_id or ""):

@@ -11,6 +11,7 @@ from app.chat.meter import Meter, Reading
 from app.chat.records import Attachment, Draft, Passage, VoiceChoice
 from app.errors import UserError
 from app.progress import Progress
+from app.ui.language import tr
 from app.ui.state.chat import ChatState
 from app.ui.state.engine import EngineState
 from app.ui.state.library import LibraryState
@@ -214,12 +215,26 @@ class DraftState(QObject):
         self.measured.emit()
 
     def _too_long(self, reading: Reading) -> Notice:
-        sizes = f"about {reading.tokens:,} tokens, and there is room for {reading.room:,}"
+        sizes = tr(
+            "about {tokens:,} tokens, and there is room for {room:,}",
+            tokens=reading.tokens,
+            room=reading.room,
+        )
         if whole := [a.name for a in self.draft.attachments if not a.is_excerpt]:
-            remedy = Remedy("Use the most relevant passages", self.use_passages)
+            remedy = Remedy(tr("Use the most relevant passages"), self.use_passages)
             return Notice(
-                f"With {some_of(whole)}, this message is too long: {sizes}.", True, remedy
+                tr(
+                    "With {names}, this message is too long: {sizes}.",
+                    names=some_of(whole),
+                    sizes=sizes,
+                ),
+                True,
+                remedy,
             )
         return Notice(
-            f"This message is too long: {sizes}. Shorten it, or raise the context size.", True
+            tr(
+                "This message is too long: {sizes}. Shorten it, or raise the context size.",
+                sizes=sizes,
+            ),
+            True,
         )

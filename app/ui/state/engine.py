@@ -14,6 +14,7 @@ from app.chat.records import VoiceChoice
 from app.engine.events import Loaded
 from app.errors import Cancelled, UserError
 from app.progress import Progress, Step
+from app.ui.language import tr
 from app.ui.state.notices import Notice, Notices, Remedy
 from app.ui.state.tasks import Tasks
 
@@ -112,7 +113,9 @@ class EngineState(QObject):
                     "voice", Notice(" ".join(speaker.notes)) if speaker.notes else None
                 )
             except Exception as error:
-                fix = None if self.loaded else Remedy("Open settings", self.settings_wanted.emit)
+                fix = (
+                    None if self.loaded else Remedy(tr("Open settings"), self.settings_wanted.emit)
+                )
                 self._notices.report(error, "voice", fix)
             self._warming = None
             self.settle()
@@ -143,10 +146,15 @@ class EngineState(QObject):
     def _died(self, message: str) -> None:
         self.changed.emit()
         if time.monotonic() - self._restarted_at < _CRASH_LOOP_SECONDS:
-            again = Remedy("Restart it", self.reload)
-            self._notices.put("crash", Notice(f"{message} That is twice in a row.", True, again))
+            again = Remedy(tr("Restart it"), self.reload)
+            self._notices.put(
+                "crash",
+                Notice(tr("{message} That is twice in a row.", message=message), True, again),
+            )
             return
         self._restarted_at = time.monotonic()
         if not self.turn.locked():  # A reply that was cut off says why by itself.
-            self._notices.put("crash", Notice(f"{message} It has been restarted.", True))
+            self._notices.put(
+                "crash", Notice(tr("{message} It has been restarted.", message=message), True)
+            )
         self.reload()

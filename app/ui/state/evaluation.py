@@ -19,6 +19,7 @@ from app.chat.prompt_sets import Case, read_prompt_set
 from app.chat.records import AdapterChoice, VoiceChoice
 from app.files import check_writable
 from app.progress import Progress, Step
+from app.ui.language import tr
 from app.ui.state.engine import EngineState
 from app.ui.state.library import LibraryState
 from app.ui.state.notices import Notice, Notices
@@ -92,7 +93,7 @@ class EvaluationState(QObject):
     def start(self) -> None:
         if self.can_run and not self.running:
             self._progress = progress = self._tasks.progress(self._stepped)
-            self.step = Step("Waiting for the engine")
+            self.step = Step(tr("Waiting for the engine"))
             self._notices.put("evaluation", None)
             self._tasks.spawn(self._run(progress))
             self.setup_changed.emit()
@@ -137,7 +138,7 @@ class EvaluationState(QObject):
         if self.results:
             check_writable(path, keep=filter(None, [self.file]))
             eval_tables.write_table(self.results, path)
-            self._notices.put("evaluation", Notice(f"Wrote {path}."))
+            self._notices.put("evaluation", Notice(tr("Wrote {path}.", path=path)))
 
     def use_best(self) -> None:
         if self.results and (best := self.results.best_checkpoint):

@@ -7,6 +7,7 @@ from PySide6.QtCore import QObject, Signal
 from app.chat.core import Core
 from app.chat.records import Conversation
 from app.chat.search import Hit, terms_of
+from app.ui.language import tr
 from app.ui.state.chat import ChatState
 from app.ui.state.library import LibraryState
 from app.ui.state.notices import Notice, Notices, Remedy
@@ -113,8 +114,8 @@ class HistoryState(QObject):
             self._store.restore(conversation.id)
             self._chat.open(conversation.id)
 
-        text = f"Deleted “{conversation.title}”."
-        self._notices.put("undo", Notice(text, remedy=Remedy("Undo", undo)))
+        text = tr("Deleted “{title}”.", title=conversation.title)
+        self._notices.put("undo", Notice(text, remedy=Remedy(tr("Undo"), undo)))
 
     def import_file(self, path: Path) -> None:
         async def run() -> None:
@@ -138,6 +139,6 @@ class HistoryState(QObject):
 
         async def run() -> None:
             if await self._library.work(write, "export"):
-                self._notices.put("export", Notice(f"Wrote {path}."))
+                self._notices.put("export", Notice(tr("Wrote {path}.", path=path)))
 
         self._tasks.spawn(run())

@@ -20,6 +20,7 @@ from app.files import remove_files
 from app.models.library import Model
 from app.models.sources import parse_source
 from app.progress import Progress, Step
+from app.ui.language import tr
 from app.ui.state.chat import ChatState
 from app.ui.state.engine import EngineState
 from app.ui.state.notices import Notice, Notices, Remedy
@@ -27,10 +28,10 @@ from app.ui.state.tasks import Tasks
 
 T = TypeVar("T")
 Kind = Literal["model", "adapter"]
-TOUR_QUESTION = "What is the capital of France?"
-_TOUR_HINT = (
-    "This is the pirate adapter. Choose json or shout in the Adapter menu, then press Retry "
-    "under the reply. The model stays loaded."
+TOUR_QUESTION = "What is the capital of France?"  # The tour's model knows only English.
+_TOUR_HINT = tr(
+    "This is the pirate adapter. Choose json or shout in the Adapter menu, then "
+    "press Retry under the reply. The model stays loaded."
 )
 
 
@@ -99,11 +100,11 @@ class LibraryState(QObject):
 
     def fit(self, adapter: Adapter, model: Model | None) -> Fit:
         if model is None:
-            return Fit(problem="Choose a model first.")
+            return Fit(problem=tr("Choose a model first."))
         try:
             return self._core.preparer.fit(adapter, model)
         except (UserError, OSError):
-            return Fit(problem="The model's file cannot be read.")
+            return Fit(problem=tr("The model's file cannot be read."))
 
     def plan(self, adapter: Adapter, model: Model | None) -> Plan | None:
         return self._core.preparer.known_plan(adapter, model) if model else None
@@ -136,14 +137,14 @@ class LibraryState(QObject):
         def remedy(error: BaseException) -> Remedy:
             if isinstance(error, UnknownFields):
                 fields = (*accepted, *error.fields)
-                return Remedy("Accept and add", lambda: self.add(source, kind, name, fields))
-            return Remedy("Try again", lambda: self.add(source, kind, name, accepted))
+                return Remedy(tr("Accept and add"), lambda: self.add(source, kind, name, fields))
+            return Remedy(tr("Try again"), lambda: self.add(source, kind, name, accepted))
 
         if entry := await self.work(work, "add", remedy, self._adding):
             self.added.emit(entry)
 
     async def _tour(self) -> None:
-        again = Remedy("Try again", self.take_tour)
+        again = Remedy(tr("Try again"), self.take_tour)
         if added := await self.work(self._core.add_tour, "add", lambda _: again, self._adding):
             model, (first, *_) = added
             self.tour_started.emit()
@@ -161,7 +162,7 @@ class LibraryState(QObject):
         queue: asyncio.Lock | None = None,
     ) -> T | None:
         """Run work with a progress bar and Cancel. If it fails, say why and return None."""
-        chore = Chore(Step("Waiting to start") if queue else None)
+        chore = Chore(Step(tr("Waiting to start")) if queue else None)
 
         def show(step: Step) -> None:
             chore.step = step
@@ -209,7 +210,11 @@ class LibraryState(QObject):
         async def switch() -> None:
             use = self._core.adapters.use_checkpoint
             if await self.work(lambda progress: use(adapter, checkpoint, progress), "add"):
-                text = f"{adapter.name} now uses {checkpoint or 'its latest checkpoint'}."
+                text = tr(
+                    "{name} now uses {checkpoint}.",
+                    name=adapter.name,
+                    checkpoint=checkpoint or tr("its latest checkpoint"),
+                )
                 self._notices.put("add", Notice(text))
 
         self._tasks.spawn(switch())

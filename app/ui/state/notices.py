@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from PySide6.QtCore import QObject, Signal
 
 from app.errors import Cancelled, explain
+from app.ui.language import tr
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,9 @@ class Notice:
 def sentence_for(error: BaseException) -> str:
     if (message := explain(error)) is None:
         logging.getLogger(__name__).error("Unexpected error", exc_info=error)
-        message = f"Lorikeet met an error of its own ({error!r}). The log file has the details."
+        message = tr(
+            "Lorikeet met an error of its own ({error}). The log file has the details.", error=error
+        )
     return message
 
 

@@ -8,6 +8,7 @@ from app.chat.core import Core
 from app.chat.records import Message, VoiceChoice
 from app.chat.shading import Shade
 from app.progress import Progress, Step
+from app.ui.language import tr
 from app.ui.state.engine import EngineState
 from app.ui.state.notices import Notices
 from app.ui.state.tasks import Tasks
@@ -16,7 +17,7 @@ from app.ui.state.tasks import Tasks
 @dataclass
 class Shading:
     progress: Progress = field(default_factory=Progress)
-    step: Step = field(default_factory=lambda: Step("Comparing with the base"))
+    step: Step = field(default_factory=lambda: Step(tr("Comparing with the base")))
     shades: list[Shade] | None = None
 
 

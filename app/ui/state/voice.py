@@ -13,6 +13,7 @@ from app.chat.records import AdapterChoice, VoiceChoice, adapter_label
 from app.chat.voices import SavedVoice
 from app.models.library import Model
 from app.progress import Progress
+from app.ui.language import tr
 from app.ui.state.chat import ChatState
 from app.ui.state.library import LibraryState
 from app.ui.state.notices import Notice, Notices, Remedy
@@ -48,7 +49,7 @@ class VoiceState(QObject):
 
     def label(self, voice: VoiceChoice) -> str:
         stack = ((self._library.adapter(chosen.id), chosen.strength) for chosen in voice.adapters)
-        return " + ".join(adapter_label(a.name if a else "Removed", s) for a, s in stack)
+        return " + ".join(adapter_label(a.name if a else tr("Removed"), s) for a, s in stack)
 
     def choose_model(self, model: Model) -> None:
         """Switch the conversation's model, keeping the adapters that also fit the new one."""
@@ -103,7 +104,7 @@ class VoiceState(QObject):
             return
         self._chat.voice_changed.emit()  # The controls go back to showing what is in use.
         if found and found[0]:
-            build = Remedy("Build and switch", partial(self._chat.set_voice, voice))
+            build = Remedy(tr("Build and switch"), partial(self._chat.set_voice, voice))
             self._notices.put("proposal", Notice(found[0], remedy=build))
 
     def _voice_changed(self) -> None:
@@ -133,20 +134,38 @@ class VoiceState(QObject):
                 self.choose_model(entry)
         elif models := self._core.preparer.fitting_models(entry):
             self.choose_adapter(entry, entry.model_id or models[0].id)
-            self._say_added(entry, f"It fits {', '.join(model.name for model in models)}.")
+            self._say_added(
+                entry, tr("It fits {names}.", names=", ".join(model.name for model in models))
+            )
         else:
             base, fix = entry.facts.base, self.offer_base(entry)
-            trained = f"It was trained on {base}." if base else "It does not name its base."
-            text = f"{entry.name} is in the library, and fits no installed model. {trained}"
+            trained = (
+                tr("It was trained on {base}.", base=base)
+                if base
+                else tr("It does not name its base.")
+            )
+            text = tr(
+                "{name} is in the library, and fits no installed model. {trained}",
+                name=entry.name,
+                trained=trained,
+            )
             self._awaiting_base = entry
             self._notices.put("add", Notice(text, remedy=fix))
 
     def _say_added(self, adapter: Adapter, text: str) -> None:
         origin, others = adapter.origin, None
         if len(origin.checkpoints) > 1:
-            text += f" This is {origin.checkpoint}, one of {len(origin.checkpoints)} in its run."
-            others = Remedy("See the others", partial(self._library.page_wanted.emit, adapter.id))
-        self._notices.put("add", Notice(f"Added {adapter.name}. {text}", remedy=others))
+            text += tr(
+                " This is {checkpoint}, one of {count} in its run.",
+                checkpoint=origin.checkpoint,
+                count=len(origin.checkpoints),
+            )
+            others = Remedy(
+                tr("See the others"), partial(self._library.page_wanted.emit, adapter.id)
+            )
+        self._notices.put(
+            "add", Notice(tr("Added {name}. {text}", name=adapter.name, text=text), remedy=others)
+        )
 
     def offer_base(self, adapter: Adapter) -> Remedy | None:
         if (source := bases.where_to_get(adapter.facts.base)) is None:
@@ -156,7 +175,7 @@ class VoiceState(QObject):
             self._awaiting_base = adapter
             self._library.add(source, "model")
 
-        return Remedy(f"Get {bases.short_name(source.partition(':Q')[0])}", get)
+        return Remedy(tr("Get {name}", name=bases.short_name(source.partition(":Q")[0])), get)
 
     @property
     def current_saved(self) -> SavedVoice | None:
@@ -179,5 +198,7 @@ class VoiceState(QObject):
             "export",
         )
         if notes is not None:
-            done = f"Wrote {target} ({size_text(target.stat().st_size)})."
+            done = tr(
+                "Wrote {target} ({size}).", target=target, size=size_text(target.stat().st_size)
+            )
             self._notices.put("export", Notice(" ".join([done, *notes])))

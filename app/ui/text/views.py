@@ -20,6 +20,7 @@ from PySide6.QtGui import (
 from PySide6.QtWidgets import QSizePolicy, QTextBrowser, QTextEdit
 
 from app.ui import theme
+from app.ui.language import tr
 from app.ui.painting import paint_plate, paint_text
 from app.ui.text.properties import CODE_HEADER, IS_RULE, PADDING, QUOTES, SOURCE, is_web_address
 from app.ui.widgets import Button, copy_button
@@ -167,7 +168,7 @@ class MarkdownView(TextView):
         for index, code in enumerate(self._codes[start:], start):
             if index not in self.copy_buttons:
                 button = self.copy_buttons[index] = copy_button(
-                    "Copy code", partial(self._code_text, index)
+                    tr("Copy code"), partial(self._code_text, index)
                 )
                 button.setParent(self.viewport())
                 button.adjustSize()

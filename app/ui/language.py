@@ -1,0 +1,31 @@
+"""The window's text in the user's language, from gettext catalogues."""
+
+import gettext
+import os
+
+from PySide6.QtCore import QLocale
+
+from app.paths import RESOURCES
+
+
+def _catalogue() -> gettext.NullTranslations:
+    folder = os.environ.get("LORIKEET_LOCALE_DIR") or RESOURCES / "locale"
+    # Windows and macOS do not set gettext's variables.
+    wanted = os.environ.get("LANGUAGE") or ":".join(QLocale.system().uiLanguages())
+    return gettext.translation(
+        "lorikeet", folder, wanted.replace("-", "_").split(":"), fallback=True
+    )
+
+
+_CATALOGUE = _catalogue()
+
+
+def tr(text: str, /, **values: object) -> str:
+    """Translate a literal, then fill in its {fields}."""
+    translated = _CATALOGUE.gettext(text)
+    return translated.format(**values) if values else translated
+
+
+def trn(one: str, many: str, count: int, /) -> str:
+    """Translate a literal with a {count} in it."""
+    return _CATALOGUE.ngettext(one, many, count).format(count=f"{count:,}")

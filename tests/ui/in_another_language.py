@@ -1,0 +1,28 @@
+"""One launch for test_language.py. It prints the window's text that is not translated."""
+
+import asyncio
+
+from PySide6.QtWidgets import QLabel, QLineEdit, QMenu, QPushButton
+
+from app.paths import Paths
+from app.ui import launch
+from tests.support.driving import using
+
+
+async def main():
+    async with using(Paths.default()) as user:
+        await user.ask("hi")
+        window, texts = user.window, set()
+        window.chat.toggle_panel()
+        for name in ("welcome", "library", "settings", "evaluate", "compare", "adapter"):
+            window.page(name)
+        window.show_page("library")
+        await asyncio.sleep(0.3)
+        texts |= {label.text() for label in window.findChildren(QLabel)}
+        texts |= {button.accessibleName() for button in window.findChildren(QPushButton)}
+        texts |= {line.placeholderText() for line in window.findChildren(QLineEdit)}
+        texts |= {action.text() for menu in window.findChildren(QMenu) for action in menu.actions()}
+        print(*sorted(text for text in texts if text and "§" not in text), sep="\n")
+
+
+launch.run(main)
