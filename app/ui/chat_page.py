@@ -3,6 +3,7 @@
 from functools import partial
 from typing import TYPE_CHECKING
 
+from PySide6.QtCore import Signal
 from PySide6.QtWidgets import QStackedWidget, QWidget
 
 from app.chat.records import Message
@@ -24,6 +25,8 @@ _OPENERS = (TOUR_QUESTION, tr("Write one line about rain."))
 
 
 class ChatPage(QWidget):
+    panel_toggled = Signal()
+
     def __init__(self, workspace: Workspace) -> None:
         super().__init__()
         self._workspace, self._chat = workspace, workspace.chat
@@ -56,6 +59,7 @@ class ChatPage(QWidget):
         else:
             self.panel.setVisible(self.panel.isHidden())
         self.voice_bar.more.setChecked(not self.panel.isHidden())
+        self.panel_toggled.emit()
         (self.composer if self.panel.isHidden() else self.panel.system).setFocus()
 
     def edit(self, message: Message) -> None:

@@ -110,9 +110,23 @@ def clear(layout: QLayout, keep: int = 0) -> None:
             widget.deleteLater()
 
 
+class _Label(QLabel):
+    def paintEvent(self, event: QPaintEvent) -> None:
+        """Text that is cut short ends in an ellipsis, and not in half a letter."""
+        box = self.contentsRect()
+        elided = self.fontMetrics().elidedText(
+            self.text(), Qt.TextElideMode.ElideRight, box.width() + 1
+        )
+        if self.wordWrap() or elided == self.text() or self.property("kind") == "chip":
+            super().paintEvent(event)
+        elif len(elided) > 3:
+            with QPainter(self) as painter:
+                painter.drawText(box, self.alignment(), elided)
+
+
 def label(text: str = "", kind: str = "", *, wrap: bool = False, centre: bool = False) -> QLabel:
     """Names and replies end up in labels, so a label never guesses that its text is HTML."""
-    result = QLabel()
+    result = _Label()
     result.setTextFormat(Qt.TextFormat.PlainText)
     result.setText(text)
     result.setProperty("kind", kind)

@@ -26,6 +26,7 @@ _PAGES = {
     "evaluate": "eval_page.EvalPage",
     "adapter": "adapter_page.AdapterPage",
 }
+_ROOM_FOR_BOTH = 1060
 
 
 class Window(QMainWindow):
@@ -53,6 +54,7 @@ class Window(QMainWindow):
         self.setMinimumSize(800, 520)
         self.resize(1120, 760)
 
+        self.chat.panel_toggled.connect(self._fit_sidebar)
         self.sidebar.page_wanted.connect(self.show_page)
         workspace.page_wanted.connect(self.show_page)
         workspace.engine.settings_wanted.connect(lambda: self.show_page("settings"))
@@ -86,9 +88,17 @@ class Window(QMainWindow):
         )
         self.page_name = "welcome" if name == "chat" and is_first_run else name
         self._pages.setCurrentWidget(page := self.page(self.page_name))
-        self.sidebar.setVisible(self._wants_sidebar and self.page_name != "welcome")
+        self._fit_sidebar()
         self.sidebar.show_page({"adapter": "library", "compare": "chat"}.get(name, name))
         page.setFocus()
+
+    def _fit_sidebar(self) -> None:
+        """In a narrow window, the Voice panel takes the sidebar's room."""
+        has_panel = self.page_name == "chat" and self.chat.voice_bar.more.isChecked()
+        is_crowded = has_panel and self.width() < _ROOM_FOR_BOTH
+        self.sidebar.setVisible(
+            self._wants_sidebar and self.page_name != "welcome" and not is_crowded
+        )
 
     def _inspect(self, adapter_id: str) -> None:
         self.show_page("adapter")

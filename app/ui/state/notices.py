@@ -28,7 +28,8 @@ def sentence_for(error: BaseException) -> str:
     if (message := explain(error)) is None:
         logging.getLogger(__name__).error("Unexpected error", exc_info=error)
         message = tr(
-            "Lorikeet met an error of its own ({error}). The log file has the details.", error=error
+            "Lorikeet met an error of its own ({error}). The log file has the details.",
+            error=repr(error),
         )
     return message
 

@@ -204,7 +204,7 @@ class Blocks(QObject):
         look.setBorderCollapse(True)
         look.setCellPadding(7)
         look.setTopMargin(_GAP + self._clearance())
-        look.setBottomMargin(4)
+        look.setBottomMargin(_GAP)
         look.setLeftMargin(place.indent * self._document.indentWidth() + _QUOTE * place.quotes)
         look.setCellSpacing(0)
         look.setBorder(0)
