@@ -45,6 +45,9 @@ def json_values(text: str, name: str) -> Iterator[tuple[str, Any]]:
         try:
             value, at = decoder.raw_decode(text, at)
         except (ValueError, RecursionError) as error:
+            # A line of JSON Lines that is cut short is noticed only on the next one.
+            is_indented = text.startswith(("[", "{\n"), at)
+            line = getattr(error, "lineno", line) if is_indented else line
             raise UserError(
                 f"{name}, line {line}, is not valid JSON ({getattr(error, 'msg', error)}). "
                 "Repair or delete that line."

@@ -134,7 +134,10 @@ class ConversationStore:
         with self._database.transaction():
             if self.get(conversation_id) is None:
                 raise UserError("This conversation has been deleted. Start a new one.")
-            depth = next((parent.depth + 1 for parent in self.branch(parent_id, 1)), 0)
+            parent = "SELECT depth FROM messages WHERE id = ? AND deleted_at IS NULL"
+            if not (above := self._database.rows(parent, parent_id)) and parent_id:
+                raise UserError("The message that this answers has been deleted.")
+            depth = above[0]["depth"] + 1 if above else 0
             message = Message(
                 new_id(),
                 parent_id,
@@ -197,10 +200,14 @@ class ConversationStore:
         return self.children(conversation_id, message.parent_id)
 
     def show_branch(self, conversation_id: str, message_id: str | None) -> None:
-        """Show the newest branch that runs through a message."""
-        while children := self.children(conversation_id, message_id):
-            message_id = children[-1]
-        self.show_leaf(conversation_id, message_id)
+        """Show the branch through a message, or through none, that was last written to."""
+        newest = "AND +deleted_at IS NULL ORDER BY number DESC LIMIT 1"
+        if message_id is None:
+            query = f"SELECT id FROM messages WHERE conversation_id = ? {newest}"
+        else:
+            query = f"{_SUBTREE} SELECT id FROM messages WHERE id IN subtree {newest}"
+        rows = self._database.rows(query, message_id or conversation_id)
+        self.show_leaf(conversation_id, rows[0]["id"] if rows else None)
 
     def show_leaf(self, conversation_id: str, leaf_id: str | None) -> None:
         self._database.update("conversations", conversation_id, leaf_id=leaf_id)
@@ -218,8 +225,7 @@ class ConversationStore:
         with self._database.transaction():
             show = "UPDATE messages SET deleted_at = NULL WHERE id IN subtree AND deleted_at = ?"
             self._database.rows(_SUBTREE + show, message.id, stamp)
-            if self.branch(message.id, 1):
-                self.show_branch(conversation_id, message.id)
+            self.show_branch(conversation_id, message.id)
 
 
 def _conversation(row: sqlite3.Row) -> Conversation:

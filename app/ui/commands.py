@@ -145,7 +145,7 @@ class Commands:
 
     def _conversation(self) -> Menu:
         window, history, workspace = self._window, self._history, self._workspace
-        notices, bar = workspace.notices, window.chat.voice_bar
+        bar = window.chat.voice_bar
 
         def show_next_prompt() -> None:
             if reading := workspace.draft.reading:
@@ -193,9 +193,9 @@ class Commands:
             self._on_current(tr("Delete this chat"), history.delete, "Ctrl+Shift+Backspace"),
             Command(
                 tr("Undo the deletion"),
-                partial(notices.apply, "undo"),
+                self._chat.undo,
                 "",
-                lambda: "undo" in notices.shown,
+                lambda: self._chat.can_undo,
             ),
         ]
 

@@ -112,11 +112,18 @@ class QueueView(QWidget):
         self._chat.queue_changed.connect(self._fill)
         self.hide()
 
+    def _release(self, index: int) -> None:
+        self._chat.send(self._chat.unqueue(index))
+
     def _fill(self) -> None:
         clear(self._rows)
         for index, draft in enumerate(queued := self._chat.queued):
             text = label(title_from(draft.text.strip() or draft.attachments[0].name))
-            state = label(tr("Queued") if self._chat.writing else tr("Not sent"), "eyebrow")
+            is_due = self._chat.is_due(draft)
+            state = label(tr("Queued") if is_due else tr("Not sent"), "eyebrow")
+            send = (
+                [] if is_due else [Button(tr("Send now"), partial(self._release, index), "quiet")]
+            )
             edit = icon_button(
                 tr("Edit this queued message"), partial(self._draft.take_back, index), "edit"
             )
@@ -124,6 +131,6 @@ class QueueView(QWidget):
                 tr("Remove this queued message"), partial(self._chat.unqueue, index), "close"
             )
             self._rows.addWidget(
-                panel("info", row(state, text, STRETCH, edit, remove, margins=(14, 4, 6, 4)))
+                panel("info", row(state, text, STRETCH, *send, edit, remove, margins=(14, 4, 6, 4)))
             )
         self.setVisible(bool(queued))

@@ -94,6 +94,8 @@ class MessageView(QWidget):
     def refresh(self) -> None:
         self.is_locked = self.chat.writing is not None
         self.mark_context()
+        if self.message.id in self.chat.edits:
+            self._open_editor()
         siblings = self.chat.siblings(self.message)
         if siblings != self._versions_shown:
             self._versions_shown = siblings
@@ -128,10 +130,16 @@ class MessageView(QWidget):
         (self.text if self.text.isVisible() else self._more).setFocus()
 
     def begin_editing(self) -> None:
-        if self.editor or self.is_locked:
-            return
+        if not self.is_locked:
+            self._open_editor().setFocus()
+
+    def _open_editor(self) -> Editor:
+        """Its text is kept in the state, since this view goes with a change of conversation."""
+        if self.editor:
+            return self.editor
         self.editor = editor = Editor(tr("Edit the message"), most_lines=16)
-        editor.setPlainText(self.message.content)
+        editor.setPlainText(self.chat.edits.setdefault(self.message.id, self.message.content))
+        editor.textChanged.connect(lambda: self.chat.edits.update({self.message.id: editor.text()}))
         editor.submitted.connect(self._save)
         editor.cancelled.connect(self._end_editing)
         hint = label(tr("The earlier version is kept as a branch."), "small")
@@ -144,11 +152,12 @@ class MessageView(QWidget):
         )
         self._editing.addWidget(panel("composer", column(editor, buttons, margins=12)))
         self.body.hide()
-        editor.setFocus()
         editor.moveCursor(editor.textCursor().MoveOperation.End)
+        return editor
 
     def _end_editing(self) -> None:
         self.editor = None
+        self.chat.edits.pop(self.message.id, None)
         self.body.show()
         self.take_focus()
         clear(self._editing)

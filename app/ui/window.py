@@ -82,9 +82,7 @@ class Window(QMainWindow):
     def show_page(self, name: str) -> None:
         workspace = self.workspace
         is_first_run = not (
-            workspace.library.models
-            or workspace.history.latest
-            or "undo" in workspace.notices.shown
+            workspace.library.models or workspace.history.latest or workspace.chat.can_undo
         )
         self.page_name = "welcome" if name == "chat" and is_first_run else name
         self._pages.setCurrentWidget(page := self.page(self.page_name))
@@ -149,7 +147,8 @@ class Window(QMainWindow):
         self.activateWindow()
 
     def changeEvent(self, event: QEvent) -> None:
-        if event.type() == QEvent.Type.ActivationChange and self.isActiveWindow():
+        activated = event.type() == QEvent.Type.ActivationChange and self.isActiveWindow()
+        if activated and not self.workspace.tasks.closing:
             self.workspace.catch_up()
             if self.page_name == "welcome" and self.workspace.library.models:
                 self.workspace.resume()

@@ -23,12 +23,18 @@ def pages_of(path):
         ("big5", "這是一個關於鸚鵡的文件。\n牠們喜歡吃花蜜和水果，住在澳大利亞。"),
         ("shift_jis", "これはオウムについての文書です。\n花の蜜と果物が好きです。"),
         ("euc_kr", "이것은 앵무새에 관한 문서입니다.\n꽃의 꿀과 과일을 좋아합니다."),
+        ("cp1250", "Zażółć gęślą jaźń"),
         ("cp1251", "Это документ о попугаях.\nОни любят нектар и фрукты."),
     ],
 )
 def test_text_as_people_save_it(tmp_path, encoding, text):
     (path := tmp_path / "Nötes.TXT").write_bytes(text.replace("\n", "\r\n").encode(encoding))
     assert pages_of(path) == [(None, text)]
+
+
+def test_utf8_that_was_cut_off_inside_a_character(tmp_path):
+    (tmp_path / "a.log").write_bytes("Größe 鹦鹉".encode()[:-1])
+    assert pages_of(tmp_path / "a.log") == [(None, "Größe 鹦\ufffd")]
 
 
 def test_a_pdf_keeps_its_page_numbers(tmp_path):

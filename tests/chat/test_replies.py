@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from app.chat.budget import Prompt, fit_to_context
-from app.chat.reasoning import ReasoningParser
+from app.chat.reasoning import ReasoningParser, reopened
 from app.errors import UserError
 from app.progress import Progress
 from app.settings import Sampling
@@ -75,3 +75,17 @@ def test_a_cancelled_reply_keeps_its_text(core, tiny):
     reply = core.write_into(empty, request, progress, lambda m: m.content and progress.cancel())
     assert (reply.details.ending, bool(reply.content)) == ("cancelled", True)
     assert core.conversations.branch(empty.id) == [question, reply]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "begun", "start", "added"),
+    [
+        ("A:", ("", "Hi"), "Hi", ("", " so</think>\n\nyes")),
+        ("A:", ("Hm", ""), "<think>\nHm", (" so", "yes")),
+        ("A:<think>\n", ("Hm", ""), "Hm", (" so", "yes")),
+        ("A:<think>\n", ("Hm", "Hi"), "Hm\n</think>\n\nHi", ("", " so</think>\n\nyes")),
+    ],
+)
+def test_a_reply_is_continued_inside_or_after_its_reasoning(prompt, begun, start, added):
+    assert reopened(prompt, *begun, ()) == start
+    assert ReasoningParser(prompt + start, begun).feed(" so</think>\n\nyes") == added

@@ -62,3 +62,19 @@ def test_format_version_1_opens_whole(paths):
         assert (core.settings.load().engine.context, core.settings.load().theme) == (512, "dark")
         again = ask(core, conversation.voice, "hi", max_tokens=4)
         assert (again.content, again.details.error) == (reply.content, None)
+
+
+def test_going_back_to_a_version_shows_where_it_was_last_written_to(core):
+    store = core.conversations
+    chat = store.create("t", VoiceChoice()).id
+    question = store.append(chat, None, "user", "Q")
+    first, _ = (store.append(chat, question.id, "assistant", text) for text in "12")
+    latest = store.append(chat, first.id, "user", "more")
+    store.append(chat, None, "user", "Q, edited")
+    store.show_branch(chat, question.id)
+    assert store.get(chat).leaf_id == latest.id
+    store.delete_message(chat, first)
+    with pytest.raises(UserError, match="has been deleted"):
+        store.append(chat, latest.id, "assistant", "late")
+    store.purge()
+    assert [m.content for m in store.tree(chat)] == ["Q", "2", "Q, edited"]

@@ -135,6 +135,17 @@ def ours(*messages, version=1):
     ("value", "cause"),
     [
         ('{"messages": [{"role": "user", "content": "fine"}]}\n{"messages": [', "line 2"),
+        ('[\n {"title": "a"},\n]', "line 3"),
+        (
+            [
+                {
+                    "mapping": {
+                        "a": {"message": {"author": {"role": "x"}, "content": {"parts": ["y"]}}}
+                    }
+                }
+            ],
+            "from 'x'",
+        ),
         ([], "holds no conversations"),
         ({"name": "package"}, "has no messages"),
         (ours(("a", None), version=2), "newer Lorikeet"),
@@ -149,3 +160,22 @@ def test_a_bad_file_imports_nothing(core, tmp_path, value, cause):
     with pytest.raises(UserError, match=cause):
         take(core, tmp_path / "bad.json", value)
     assert core.conversations.all() == []
+
+
+def test_importing_what_was_just_deleted_brings_back_all_of_it(core, tmp_path):
+    take(core, tmp_path / "c.json", chatgpt_export())
+    (conversation,), store = core.conversations.all(), core.conversations
+    mine = store.append(conversation.id, conversation.leaf_id, "user", "mine")
+    store.delete(conversation.id)
+    assert take(core, tmp_path / "c.json", chatgpt_export()).conversations == 1
+    assert store.get(conversation.id).leaf_id == mine.id
+
+
+def test_chatgpts_markers_keep_their_words(core, tmp_path):
+    export = chatgpt_export()
+    text = 'In \ue200entity\ue202["city","Paris",0]\ue201【3†source】, \ue203see\ue204 '
+    text += "\ue200url\ue202this\ue202https://example.com\ue201."
+    export[0]["mapping"]["a2"]["message"]["content"]["parts"] = [text]
+    take(core, tmp_path / "c.json", export)
+    reply = core.conversations.branch(core.conversations.all()[0].leaf_id)[-1]
+    assert reply.content == "In Paris, see [this](https://example.com)."

@@ -32,7 +32,10 @@ async def test_by_drop_paste_and_picker_and_kept_with_the_draft(home, tmp_path):
         await user.click("Remove Pasted text")
     async with using(home) as user:
         assert names(user) == ["train.py", "notes.md", "letter.docx"]
-        await user.ask("Read these.")
+        user.type("Read these.")
+        user.window.chat.composer.editor.insertPlainText("next")
+        await user.last_reply()
+        assert user.window.chat.composer.editor.text() == "next"
         prompt = user.workspace.chat.prompt_of(user.workspace.chat.messages[-1])
         assert all(
             text in prompt

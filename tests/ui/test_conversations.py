@@ -5,7 +5,7 @@ import json
 from PySide6.QtCore import Qt
 from PySide6.QtTest import QTest
 
-from app.chat.records import ReplyDetails, VoiceChoice
+from app.chat.records import Draft, ReplyDetails, VoiceChoice
 from app.progress import Progress
 from app.settings import EngineSettings, Sampling
 from tests.support.documents import chatgpt_export
@@ -263,3 +263,38 @@ async def test_import_talk_on_and_export(home, tmp_path):
             await user.pick(tmp_path / "out")
             await user.sees(f"out.{suffix}.")
             assert piece in (tmp_path / f"out.{suffix}").read_text(encoding="utf-8")
+
+
+async def test_deletions_are_undone_one_after_another(home, core):
+    for title in ("a", "b"):
+        fill(core, title, ["q", "a"])
+    async with using(home) as user:
+        for title in ("a", "b"):
+            await user.open(title)
+            await user.menu("Chat", "Delete this chat")
+        for _ in range(2):
+            await user.click("Undo")
+    assert len(core.conversations.all()) == 2
+
+
+async def test_typing_after_an_opener_or_in_an_edit_is_not_lost(home):
+    async with using(home) as user:
+        await user.click("Write one line about rain.")
+        await user.last_reply()
+        editor, transcript = user.window.chat.composer.editor, user.window.chat.transcript
+        QTest.keyClicks(editor, "follow-up")
+        await user.click("Edit", within=transcript.shown[0])
+        QTest.keyClicks(transcript.shown[0].editor, " Two!")
+        await user.click("New chat")
+        assert editor.text() == ""
+        await user.open("Write one line about rain.")
+        assert (editor.text(), transcript.shown[0].editor.text()[-5:]) == ("follow-up", " Two!")
+
+
+async def test_a_message_that_was_not_sent_waits_for_the_user(home, core):
+    core.drafts.set_queued(fill(core, "old", ["q", "a"]), [Draft(text="stale")])
+    async with using(home) as user:
+        await user.ask("fresh")
+        assert user.said()[::2] == ["q", "fresh"]
+        await user.click("Send now")
+        assert (user.said()[4], user.workspace.chat.queued) == ("stale", [])

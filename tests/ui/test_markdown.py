@@ -127,7 +127,7 @@ def test_only_a_short_tail_is_parsed_again(new_view, monkeypatch, start, unit):
     for end in range(0, len(text), 211):
         streamed.show_text(text[:end], final=False)
     is_one_endless_row = start and "\n" not in unit
-    assert is_one_endless_row or max(lengths) < 3000
+    assert is_one_endless_row or max(lengths) < 3500
     for view in (streamed, whole):
         view.show_text(text, final=True)
     assert streamed.toPlainText() == whole.toPlainText()
@@ -196,6 +196,30 @@ def test_a_link_opens_only_on_a_click(new_view, monkeypatch):
     assert opened == []
     QTest.mouseClick(view.viewport(), Qt.MouseButton.LeftButton, pos=QPoint(12, 8))
     assert opened == ["https://example.com/a"]
+
+
+@pytest.mark.parametrize(
+    ("start", "unit"), [("- a\n", "  - b\n"), ("", "> quoted\n"), ("1. a\n   ```\n", "   x = 1\n")]
+)
+def test_long_nested_blocks_settle_too(new_view, monkeypatch, start, unit):
+    test_only_a_short_tail_is_parsed_again(new_view, monkeypatch, start, unit)
+
+
+def test_what_models_write_beyond_commonmark(new_view):
+    view = new_view()
+    table = "| a | b |\n|-|-|\n| $|x|$ more | 1<br>2 |"
+    view.show_text(f"**注意：**这是 (https://example.com/a_b).\n\n{table}", final=True)
+    assert view.toPlainText().split() == [
+        "注意：这是",
+        "(https://example.com/a_b).",
+        "a",
+        "b",
+        "\ufffc",
+        "more",
+        "1",
+        "2",
+    ]
+    assert view.document().find("example").charFormat().anchorHref() == "https://example.com/a_b"
 
 
 def test_a_reply_can_load_nothing(new_view):

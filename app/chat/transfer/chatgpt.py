@@ -10,7 +10,9 @@ from app.chat.transfer.archive import Chat, in_order
 from app.errors import UserError
 from app.wording import well_formed
 
-_CITATION = re.compile("\ue200[^\ue200\ue201]*\ue201")  # It means something only on their site.
+# What their site shows as a citation, a link or a name: a kind, then its arguments.
+_MARKER = re.compile("\ue200([^\ue200\ue201]*)\ue201|【\\d[\\d:]*†[^【】]*】|[\ue203-\ue206]")
+_QUOTED = re.compile(r'"((?:[^"\\]|\\.)*)"')
 
 
 def stable_id(*parts: object) -> str:
@@ -43,7 +45,11 @@ def _chat(entry: dict[str, Any], where: str) -> Chat:
     pending: list[tuple[str, str | None, str]] = [(key, None, "") for key in children.get(None, [])]
     for key, parent_id, thoughts in pending:
         fields = nodes[key].get("message") or {}
-        role, text = (fields.get("author") or {}).get("role"), _text(fields)
+        role, text = str((fields.get("author") or {}).get("role")).strip().lower(), _text(fields)
+        if text.strip() and role not in ("user", "assistant", "system", "developer", "tool"):
+            raise UserError(
+                f"{where} has a message from {role!r}, a role that Lorikeet does not know."
+            )
         if text.strip() and role in ("user", "assistant", "system"):
             model = str((fields.get("metadata") or {}).get("model_slug") or "ChatGPT")
             details = ReplyDetails(
@@ -86,8 +92,18 @@ def _text(message: dict[str, Any]) -> str:
     if content.get("content_type") == "code":
         return well_formed(f"```\n{content.get('text') or ''}\n```")
     return well_formed(
-        _CITATION.sub("", "\n\n".join(filter(None, map(_part, content.get("parts") or []))))
+        _MARKER.sub(_shown, "\n\n".join(filter(None, map(_part, content.get("parts") or []))))
     )
+
+
+def _shown(marker: re.Match[str]) -> str:
+    kind, *arguments = (marker[1] or "").split("\ue202")
+    if kind.endswith("entity") and len(names := _QUOTED.findall("".join(arguments))) > 1:
+        return str(names[1])
+    if kind == "url" and arguments:
+        is_link = len(arguments) > 1 and arguments[1].startswith("http")
+        return f"[{arguments[0]}]({arguments[1]})" if is_link else arguments[0]
+    return ""
 
 
 def _part(part: Any) -> str:

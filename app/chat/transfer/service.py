@@ -26,7 +26,7 @@ class Imported:
     messages: int = 0
 
     def __str__(self) -> str:
-        if not self.messages:
+        if not (self.messages or self.conversations):
             return f"Nothing was added: all of its {counted(self.found, 'conversation')} are here."
         new = (
             f"{counted(self.conversations, 'conversation')} and {counted(self.messages, 'message')}"
@@ -54,9 +54,10 @@ class Transfer:
     def _merge(self, chat: Chat, result: Imported) -> None:
         """Add the messages that are not here. A later export of one conversation extends it."""
         new = chat.conversation
-        self._database.rows(
-            "DELETE FROM conversations WHERE id = ? AND deleted_at NOT NULL", new.id
-        )
+        deleted = "SELECT 1 FROM conversations WHERE id = ? AND deleted_at NOT NULL"
+        if self._database.rows(deleted, new.id):  # It may hold messages that the file does not.
+            self._store.restore(new.id)
+            result.conversations += 1
         if is_new := self._store.get(new.id) is None:
             updated = new.updated_at if 0 < new.updated_at < _LATEST_TIME else time.time()
             created = new.created_at if 0 < new.created_at < _LATEST_TIME else updated

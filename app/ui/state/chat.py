@@ -1,7 +1,7 @@
 """The conversation on show, and the replies being written."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from PySide6.QtCore import QObject, Signal
@@ -29,6 +29,7 @@ class Writing:
 class ChatState(QObject):
     list_changed = Signal()
     opened = Signal()
+    begun = Signal()  # The new chat on show has become a conversation.
     messages_changed = Signal()
     reply_changed = Signal(object)
     voice_changed = Signal()
@@ -45,6 +46,10 @@ class ChatState(QObject):
         self._engine = engine
         self._writing: dict[str, Writing] = {}  # by conversation
         self._closing = False
+        # Queued since the last failure or launch. Any other queued message waits for the user.
+        self._due: dict[str, list[Draft]] = {}
+        self._undos: list[tuple[str, Callable[[], None]]] = []
+        self.edits: dict[str, str] = {}  # the text in each message's open editor
         self.conversation_id: str | None = None  # None until a new chat has its first message
         self.voice = VoiceChoice()
         self.messages: list[Message] = []  # the end of the branch on show; see `message_at`
@@ -130,6 +135,9 @@ class ChatState(QObject):
     def queued(self) -> list[Draft]:
         return self._core.drafts.queued(self.conversation_id) if self.conversation_id else []
 
+    def is_due(self, draft: Draft) -> bool:
+        return draft in self._due.get(self.conversation_id or "", ())
+
     def unqueue(self, index: int) -> Draft:
         queued = self.queued
         draft = queued.pop(index)
@@ -145,9 +153,11 @@ class ChatState(QObject):
         if self.conversation_id is None:
             title = title_from(draft.text.strip() or draft.attachments[0].name)
             self.conversation_id = self._store.create(title, self.voice).id
+            self.begun.emit()
         self._store.set_voice(self.conversation_id, self.voice)
         if self.writing:
             self._core.drafts.set_queued(self.conversation_id, [*self.queued, draft])
+            self._due.setdefault(self.conversation_id, []).append(draft)
             self.queue_changed.emit()
         else:
             parent_id = self.messages[-1].id if self.messages else None
@@ -218,7 +228,25 @@ class ChatState(QObject):
             if following
             else tr("Deleted the message.")
         )
-        self._notices.put("undo", Notice(text, remedy=Remedy(tr("Undo"), undo)))
+        self.offer_undo(text, undo)
+
+    @property
+    def can_undo(self) -> bool:
+        return bool(self._undos)
+
+    def offer_undo(self, text: str, undo: Callable[[], None]) -> None:
+        self._undos.append((text, undo))
+        self._show_undo()
+
+    def undo(self) -> None:
+        self._undos.pop()[1]()
+        self._show_undo()
+
+    def _show_undo(self) -> None:
+        remedy = Remedy(tr("Undo"), self.undo)
+        self._notices.put(
+            "undo", Notice(self._undos[-1][0], remedy=remedy) if self._undos else None
+        )
 
     def stop(self, conversation_id: str | None = None) -> None:
         if writing := self._writing.get(conversation_id or self.conversation_id or ""):
@@ -293,13 +321,14 @@ class ChatState(QObject):
 
     def _send_next(self, conversation_id: str, reply: Message) -> None:
         """After a failure the queue waits, since the next message would fail too."""
-        queued, has_failed = (
-            self._core.drafts.queued(conversation_id),
-            reply.details and reply.details.error,
-        )
-        if queued and not (has_failed or self._closing) and self._store.get(conversation_id):
-            self._ask(conversation_id, reply.id, queued[0], {})
-            self._core.drafts.set_queued(conversation_id, queued[1:])
+        queued, due = self._core.drafts.queued(conversation_id), self._due.pop(conversation_id, [])
+        due = [draft for draft in due if draft in queued]
+        has_failed = reply.details and reply.details.error
+        if due and not (has_failed or self._closing) and self._store.get(conversation_id):
+            self._due[conversation_id] = due[1:]
+            self._ask(conversation_id, reply.id, due[0], {})
+            queued.remove(due[0])
+            self._core.drafts.set_queued(conversation_id, queued)
         self.queue_changed.emit()
 
     def _end(self, writing: Writing, **details: object) -> None:

@@ -56,6 +56,7 @@ class DraftState(QObject):
         self._pause.setInterval(_PAUSE_MS)
         self._pause.timeout.connect(self._paused)
         chat.opened.connect(self._swap)
+        chat.begun.connect(self._move_to_conversation)
         for signal in (chat.messages_changed, chat.voice_changed, engine.settled, library.changed):
             signal.connect(self._pause.start)
 
@@ -82,6 +83,12 @@ class DraftState(QObject):
         self._notices.put("length", None)
         for signal in (self.replaced, self.attachments_changed, self.measured):
             signal.emit()
+
+    def _move_to_conversation(self) -> None:
+        for owner, draft in ((None, Draft()), (self._chat.conversation_id, self.draft)):
+            self._core.drafts.set_text(owner, draft.text)
+            self._core.drafts.set_attachments(owner, draft.attachments)
+        self._owner = self._chat.conversation_id
 
     def _put(self, draft: Draft) -> None:
         if draft.attachments != self.draft.attachments:
@@ -138,27 +145,30 @@ class DraftState(QObject):
 
     def send(self) -> None:
         if self.draft.attachments or self._file_reads:
-            self._tasks.spawn(self._check_and_send(self._owner))
+            self._tasks.spawn(self._check_and_send(self._owner, self.draft.text))
         elif not (self.reading and self.reading.is_too_long and self._is_saved):
             self._hand_over(self.draft)
 
     def _hand_over(self, draft: Draft) -> None:
+        """Send it, and keep whatever has been typed or attached since Enter was pressed."""
         if self._chat.send(draft.changed(text=well_formed(draft.text))):
-            self._put(Draft())
-            self._owner = self._chat.conversation_id
+            later = self.draft.attachments[len(draft.attachments) :]
+            self._put(Draft(text=self.draft.text.removeprefix(draft.text), attachments=later))
 
-    async def _check_and_send(self, owner: str | None) -> None:
+    async def _check_and_send(self, owner: str | None, text: str) -> None:
         async with self._busy:
-            draft, voice, progress = self.draft, self._chat.voice, Progress()
-            if owner != self._owner or not draft.for_model.strip():
+            draft, voice, progress = self.draft.changed(text=text), self._chat.voice, Progress()
+            if owner != self._owner or not self.draft.for_model.strip():
                 return
             measured = await self._tasks.in_thread(lambda: self._measure(voice, None, draft))
             if measured is None:  # Counting takes the model's tokenizer.
                 await self._engine.run(voice, lambda: self._load(voice, progress), progress)
                 measured = await self._tasks.in_thread(lambda: self._measure(voice, None, draft))
-            if measured is None or (owner, draft) != (self._owner, self.draft):
-                return
-            if measured[0].is_too_long:
+            kept = self.draft.attachments[: len(draft.attachments)] == draft.attachments
+            if measured is None or owner != self._owner or not kept:
+                text = tr("The message was not sent, and is still in its conversation's draft.")
+                self._notices.put("unsent", Notice(text))
+            elif measured[0].is_too_long:
                 self._show(*measured)
             else:
                 self._hand_over(measured[1])

@@ -10,7 +10,7 @@ from app.chat.search import Hit, terms_of
 from app.ui.language import tr
 from app.ui.state.chat import ChatState
 from app.ui.state.library import LibraryState
-from app.ui.state.notices import Notice, Notices, Remedy
+from app.ui.state.notices import Notice, Notices
 from app.ui.state.tasks import Tasks
 
 _PAGE = 40
@@ -115,7 +115,7 @@ class HistoryState(QObject):
             self._chat.open(conversation.id)
 
         text = tr("Deleted “{title}”.", title=conversation.title)
-        self._notices.put("undo", Notice(text, remedy=Remedy(tr("Undo"), undo)))
+        self._chat.offer_undo(text, undo)
 
     def import_file(self, path: Path) -> None:
         async def run() -> None:

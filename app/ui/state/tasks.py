@@ -45,7 +45,7 @@ class Tasks:
         self._report = report
         self._tasks: set[asyncio.Task[None]] = set()
         self._progresses: set[Progress] = set()
-        self._closing = False
+        self.closing = False
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = self._loop.create_task(work)
@@ -69,7 +69,7 @@ class Tasks:
         """Run blocking work. Its thread is a daemon, so a stalled download cannot hang the exit."""
         result: asyncio.Future[T] = self._loop.create_future()
         progress = progress or Progress()
-        if self._closing:
+        if self.closing:
             progress.cancel()
 
         def settle(how: Callable[[Any], None], value: object) -> None:
@@ -91,7 +91,7 @@ class Tasks:
 
     async def close(self, deadline: float = 3) -> None:
         """Ask all work to stop, and give it a moment to save what it has."""
-        self._closing = True
+        self.closing = True
         for progress in self._progresses:
             progress.cancel()
         if self._tasks:

@@ -1,5 +1,6 @@
 """Writing parsed Markdown into a QTextDocument, at its end."""
 
+import re
 from dataclasses import dataclass, replace
 
 from markdown_it.tree import SyntaxTreeNode as Node
@@ -32,6 +33,8 @@ from app.ui.text.properties import (
     SOURCE,
     is_web_address,
 )
+from app.ui.widgets import tooltip
+from app.words import has_unspaced
 
 _GAP, _QUOTE = 10, 18
 _HEADING_SIZES = {"h1": 1.47, "h2": 1.27, "h3": 1.13}
@@ -39,6 +42,10 @@ _ALIGNMENTS = {
     "text-align:center": Qt.AlignmentFlag.AlignHCenter,
     "text-align:right": Qt.AlignmentFlag.AlignRight,
 }
+_BEYOND_COMMONMARK = re.compile(
+    r"(?P<address>https?://[!#-;=?-~]*[\w/#=])|\*\*(?P<bold>[^*\s][^*]{0,200})\*\*|<br ?/?>",
+    re.ASCII,
+)
 _SPACED = QTextBlockFormat.LineHeightTypes.LineDistanceHeight.value
 
 
@@ -243,11 +250,7 @@ class Blocks(QObject):
             style.merge(code_style())
             style.setBackground(theme.colour("sunken"))
         elif node.type == "link" and is_web_address(address := str(node.attrs["href"])):
-            style.setAnchor(True)
-            style.setAnchorHref(address)
-            style.setToolTip(address)  # Percent-encoded by the parser, so it holds no markup.
-            style.setForeground(theme.colour("accent"))
-            style.setFontUnderline(True)
+            style = _linked(style, address)
 
         if node.type in ("softbreak", "hardbreak"):
             cursor.insertText("\u2028", style)
@@ -255,11 +258,41 @@ class Blocks(QObject):
             self._formula(cursor, node.content, display=bool(node.info))
         elif node.type == "image":
             cursor.insertText(f"[Image: {node.content or node.attrs['src']}]", style)
-        elif node.type in ("text", "code_inline", "maths_unclosed"):
+        elif node.type == "text":
+            _write_text(cursor, node.content, style, in_cell=cursor is not self.cursor)
+        elif node.type in ("code_inline", "maths_unclosed"):
             cursor.insertText(node.content, style)
         else:
             for child in node.children:
                 self._inline(cursor, child, style)
+
+
+def _linked(style: QTextCharFormat, address: str) -> QTextCharFormat:
+    style = QTextCharFormat(style)
+    style.setAnchor(True)
+    style.setAnchorHref(address)
+    style.setToolTip(tooltip(address))
+    style.setForeground(theme.colour("accent"))
+    style.setFontUnderline(True)
+    return style
+
+
+def _write_text(cursor: QTextCursor, text: str, style: QTextCharFormat, *, in_cell: bool) -> None:
+    """Add what models write and CommonMark lacks: bare addresses, <br>, and bold in Chinese."""
+    at = 0
+    for found in _BEYOND_COMMONMARK.finditer(text):
+        piece, own = found[0], QTextCharFormat(style)
+        if found["address"] and not style.isAnchor():
+            own = _linked(style, piece)
+        elif found["bold"] and has_unspaced(piece):
+            piece = found["bold"]
+            own.setFontWeight(QFont.Weight.DemiBold)
+        elif piece.startswith("<") and in_cell:
+            piece = "\u2028"
+        cursor.insertText(text[at : found.start()], style)
+        cursor.insertText(piece, own)
+        at = found.end()
+    cursor.insertText(text[at:], style)
 
 
 def language_of(node: Node) -> str:

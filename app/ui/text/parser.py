@@ -13,6 +13,7 @@ _CLOSERS = {"$$": "$$", "\\[": "\\]", "\\(": "\\)"}
 # As in Pandoc, the dollars must touch what is between them, and no digit may follow the second.
 # That leaves "$5 and $10" and "$5-$10" alone.
 _DOLLARS = re.compile(r"\$(?![\s$])((?:\\.|[^$\\`\n])+?)(?<!\s)\$(?!\w)", re.ASCII)
+_BAR = re.compile(r"(?<!\\)\|")
 
 
 def _inline_maths(state: StateInline, silent: bool) -> bool:
@@ -71,4 +72,16 @@ _PARSER.block.ruler.before(
 
 
 def parse(text: str) -> list[Node]:
-    return Node(_PARSER.parse(text)).children
+    return Node(_PARSER.parse(_without_bars_in_maths(text))).children
+
+
+def _without_bars_in_maths(text: str) -> str:
+    """In a table's row, a bar inside a formula would end the cell."""
+    if "|" not in text or "$" not in text:
+        return text
+    lines, in_code = text.split("\n"), False
+    for number, line in enumerate(lines):
+        in_code ^= line.lstrip().startswith(("```", "~~~"))
+        if not in_code and line.startswith("|") and len(line) < _LONGEST:
+            lines[number] = _DOLLARS.sub(lambda found: _BAR.sub(r"\\vert{}", found[0]), line)
+    return "\n".join(lines)

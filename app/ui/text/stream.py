@@ -13,6 +13,7 @@ from app.ui.text.parser import parse
 
 _OPEN_LINES = 16  # how many lines of an open code block may be unsettled
 _LONGEST_BLOCK = 2500  # characters
+_DIVISIBLE = ("paragraph", "table", "blockquote", "list_item")
 _LISTS = ("bullet_list", "ordered_list")
 
 
@@ -55,7 +56,7 @@ class MarkdownStream:
         if "\r" in text:
             text = text.replace("\r\n", "\n").replace("\r", "\n")
         is_other = not text.startswith(self._text[: self._settled.length])
-        if is_other or self._is_final or (final and self._is_rough):
+        if is_other or self._is_final or (final and (self._is_rough or len(text) < _LONGEST_BLOCK)):
             self.reset()
         self._text, self._is_final = text, final
         self.blocks.cursor.beginEditBlock()
@@ -122,14 +123,12 @@ class MarkdownStream:
             self.blocks.code("\n".join(code[:count]), language_of(node), place, continues=continues)
             end = self._offset(before, lines, unit.line + 1 + count)
             self._settle(end, opener=f"{own[0]}\n", code=self.blocks.codes[-1])
-        elif node.type in ("paragraph", "table") and sum(map(len, own)) > _LONGEST_BLOCK:
+        elif node.type in _DIVISIBLE and sum(map(len, own)) > _LONGEST_BLOCK:
             # This leaves a seam, so the whole text is written again when it is final.
-            start, source, opener = self._offset(before, lines, unit.line), "\n".join(own), ""
-            cut = max(source.rfind(" ", 0, -1), _LONGEST_BLOCK // 2) + 1
-            if node.type == "table":
-                cut, opener = source.rfind("\n", 0, -1) + 1, f"{own[0]}\n{own[1]}\n"
-                if cut <= len(opener):
-                    return self._write(unit, place, continues)
+            start, source = self._offset(before, lines, unit.line), "\n".join(own)
+            cut, opener = _seam(node, source, lines)
+            if cut <= len(opener):
+                return self._write(unit, place, continues)
             for block in parse(source[:cut]):
                 self.blocks.block(block, place)
             self._settle(start + cut, opener=opener)
@@ -147,6 +146,17 @@ class MarkdownStream:
             length, self.blocks.cursor.position(), self.blocks.fresh, len(self.blocks.codes)
         )
         self._settled = replace(here, **inside)  # type: ignore[arg-type]
+
+
+def _seam(node: Node, source: str, lines: list[str]) -> tuple[int, str]:
+    """Return where to cut a long block, and the lines that the rest needs in front of it."""
+    if node.type == "paragraph":
+        return max(source.rfind(" ", 0, -1), _LONGEST_BLOCK // 2) + 1, ""
+    cut, last = source.rfind("\n", 0, -1) + 1, node
+    while last.children and last.type not in ("table", "paragraph"):
+        last = last.children[-1]
+    count, first = {"table": 2, "fence": 1}.get(last.type, 0), last.map[0] if last.map else 0
+    return cut, "".join(f"{line}\n" for line in lines[first : first + count])
 
 
 def _lines_to_settle(lines: list[str]) -> int:
