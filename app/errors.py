@@ -8,6 +8,14 @@ class UserError(Exception):
     """Something is wrong outside the program. The message names the cause and what to do."""
 
 
+class TryAgain(UserError):
+    """The fault is in the network, an account or the disk. The same work may succeed later."""
+
+
+class Disconnected(TryAgain):
+    """It may succeed later with nothing done by the user."""
+
+
 class Cancelled(Exception):
     """The user stopped the work."""
 

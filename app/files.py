@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from app.errors import UserError
+from app.errors import TryAgain, UserError
 from app.wording import size_text
 
 _LFS_POINTER = b"version https://git-lfs"
@@ -138,11 +138,18 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def size_or_zero(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except OSError:
+        return 0
+
+
 def check_room(folder: Path, needed: int) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     free = shutil.disk_usage(folder).free
     if free < needed:
-        raise UserError(
+        raise TryAgain(
             f"This needs {size_text(needed)} of disk space, and {folder} has {size_text(free)}. "
             "Free some space and try again."
         )

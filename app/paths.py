@@ -41,15 +41,12 @@ class Paths:
 
     @property
     def models(self) -> Path:
+        """Where models are kept unless the user has moved them."""
         return self.data / "models"
 
     @property
     def adapters(self) -> Path:
         return self.data / "adapters"
-
-    @property
-    def downloads(self) -> Path:
-        return self.data / "downloads"
 
     @property
     def engine_adapters(self) -> Path:

@@ -3,21 +3,24 @@ import os
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
+import keyring
 import pytest
 from huggingface_hub import close_session, constants, snapshot_download
 from hypothesis import settings
+from keyring.backend import KeyringBackend
 
 from app.chat.core import Core
-from app.models import synthetic
+from app.models import download, synthetic
 from app.models.checkpoint import import_checkpoint
 from app.paths import Paths
 from app.progress import Progress
 from installer.source.console import SetupError
 from installer.source.vendored import llama_cpp_source
 from tests.support.hub import StandInHub
-from tests.support.models import SMOL, write_twin
+from tests.support.models import DATA, SMOL, write_twin
 
 settings.register_profile("quick", derandomize=True, max_examples=100, deadline=None, database=None)
 settings.load_profile("quick")
@@ -109,7 +112,52 @@ def tiny(core, gguf):
 
 
 @pytest.fixture
-def hub(monkeypatch):
+def vision(tmp_path):
+    """Tiny Qwen2-VL and Qwen2.5-VL checkpoints, an adapter, and transformers' answers."""
+    with zipfile.ZipFile(DATA / "vision.zip") as archive:
+        archive.extractall(tmp_path / "vision")
+    return tmp_path / "vision"
+
+
+@pytest.fixture
+def elsewhere(tmp_path, monkeypatch):
+    """A home folder in which other programs keep no models, until a test puts some there."""
+    home = tmp_path / "home"
+    for name in ("HOME", "USERPROFILE", "WIN_PD_OVERRIDE_APPDATA"):
+        monkeypatch.setenv(name, str(home))
+    for name in ("XDG_DATA_HOME", "XDG_CONFIG_HOME", "OLLAMA_MODELS"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HF_HUB_CACHE", str(home / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(home / "hub"))
+    return home
+
+
+@pytest.fixture
+def secrets():
+    """A keyring of our own, so that tests never touch the user's."""
+    kept = {}
+
+    class InMemory(KeyringBackend):
+        priority = 0
+
+        def get_password(self, *entry):
+            return kept.get(entry)
+
+        def set_password(self, service, user, password):
+            kept[service, user] = password
+
+        def delete_password(self, *entry):
+            del kept[entry]
+
+    keyring.set_keyring(InMemory())
+    return kept
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    monkeypatch.delenv("HF_TOKEN", raising=False)
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "no token"))
+    monkeypatch.setattr(download, "PAUSES", (0, 0))
     with StandInHub() as server:
         monkeypatch.setattr(constants, "ENDPOINT", server.address)
         template = server.address + "/{repo_id}/resolve/{revision}/{filename}"

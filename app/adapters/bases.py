@@ -17,6 +17,7 @@ _TUNED = re.compile(
     r"instruct|chat|hermes|zephyr|dolphin|vicuna|tulu|\b(it|sft|dpo|r1|qwq|thinking|reasoning)\b"
 )
 _TUNED_UNLESS_BASE = re.compile(r"qwen3|smollm3|phi-?4")
+_AWQ = re.compile(r"(?i)(?<![a-z])awq(?![a-z])")
 _RESIDUAL = re.compile(r"(?<![a-z])(pissa|olora|corda|loftq|residual)(?![a-z])")
 
 
@@ -39,6 +40,19 @@ def is_same_model(base: str, model: Model) -> bool:
         model.source.removesuffix(".gguf"),
     )
     return _essence(base) in map(_essence, aliases)
+
+
+def rescaling_problem(base: str, model: Model) -> str | None:
+    """AWQ rescales each layer's inputs, so an adapter's shapes agree and its effect is wrong."""
+    is_rescaled = model.facts.origin == "awq" or any(
+        _AWQ.search(name) for name in (model.facts.own_name, model.path.stem)
+    )
+    was_rescaled = bool(_AWQ.search(short_name(base)))
+    if is_rescaled and not was_rescaled and base.rstrip("/\\") != model.source:
+        return "this model comes from AWQ, which rescales the channels that the adapter reads"
+    if was_rescaled and not is_rescaled:
+        return "AWQ rescaled that model's channels, while this model has the original ones"
+    return None
 
 
 def is_instruct(base: str) -> bool:

@@ -21,7 +21,7 @@ class Fit:
 
 def judge(adapter: AdapterFacts, model: Model, header: Gguf) -> Fit:
     is_its_base = not adapter.base or bases.is_same_model(adapter.base, model)
-    reason = _misfit(adapter, header)
+    reason = _misfit(adapter, header) or bases.rescaling_problem(adapter.base, model)
     if not reason and not is_its_base and bases.is_residual(adapter.base):
         reason = "that name means a base with the adapter's start taken out of it"
     if reason:

@@ -20,7 +20,7 @@ from app.errors import UserError, explain
 from app.files import scratch_folder, sha256
 from app.models import names
 from app.models.library import Model, ModelLibrary
-from app.models.sources import parse_source
+from app.models.sources import HubSource, parse_source
 from app.paths import Paths
 from app.progress import Progress
 
@@ -68,8 +68,8 @@ class AdapterLibrary:
             origin=Origin.model_validate_json(row["origin"]),
         )
 
-    def place(self, source: str | Path, progress: Progress) -> Place:
-        return open_place(parse_source(source), self._paths.downloads, progress)
+    def place(self, source: str | Path | HubSource, progress: Progress) -> Place:
+        return open_place(parse_source(source), self._models.downloads, progress)
 
     @contextlib.contextmanager
     def _taken(
@@ -100,7 +100,7 @@ class AdapterLibrary:
 
     def add(
         self,
-        source: str | Path,
+        source: str | Path | HubSource,
         progress: Progress,
         name: str | None = None,
         models: Sequence[Model] = (),

@@ -54,7 +54,7 @@ class Lora:
     # and whether the embedding's pair acts on the head too.
     pair_follows_tie: bool = False
     trains_tables: bool = False  # a saved embedding or head was trained, not merely resized
-    skips_vision: bool = False  # it also adapts a vision tower, which text never reaches
+    skips_vision: bool = False  # it also changes a vision tower, so it is exact for text alone
 
 
 class UnknownFields(UserError):

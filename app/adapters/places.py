@@ -16,8 +16,9 @@ from app.errors import UserError
 from app.files import check_not_placeholder, check_room
 from app.formats.gguf_file import check_not_old_format, has_gguf_magic, read_gguf
 from app.models import names
+from app.models.download_queue import Download, DownloadQueue
 from app.models.facts import stamp
-from app.models.sources import HubSource
+from app.models.sources import HubSource, cached_if_offline
 from app.progress import Progress
 from app.wording import well_formed
 
@@ -142,10 +143,9 @@ def _members(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
 
 
 class _Hub(Place):
-    def __init__(self, source: HubSource, downloads: Path) -> None:
-        from app.models.hub import open_repository  # Slow to import, and seldom needed.
-
-        self._repository, self._downloads = open_repository(source), downloads
+    def __init__(self, source: HubSource, queue: DownloadQueue, progress: Progress) -> None:
+        self._queue, self._download = queue, Download(source=source, kind="adapter")
+        self._repository = queue.repository(self._download, progress)
         folder = self._repository.folder_of(source)
         prefix = f"{folder}/" if folder else ""
         inside = (file for file in self._repository.files if file.path.startswith(prefix))
@@ -165,21 +165,18 @@ class _Hub(Place):
         return selection
 
     def fetch(self, selection: Selection, into: Path, progress: Progress) -> None:
-        from app.models.download import download
-
-        # A start has the same file name as the adapter itself, so it has to go first.
-        files = {name: self._files[path] for name, path in selection.files.items()}
-        starts = {name: files.pop(name) for name in layout.STARTS if name in files}
-        for group in filter(None, (starts, files)):
-            download(self._repository, list(group.values()), into, self._downloads, progress)
-            for name, file in group.items():
-                (into / file.name).replace(into / name)
+        files = [self._files[path] for path in selection.files.values()]
+        with self._queue.working_on(self._download, progress):
+            fetched = self._queue.fetch(self._download, self._repository, files, progress)
+            for name, path in zip(selection.files, fetched, strict=True):
+                shutil.move(path, into / name)
 
 
-def open_place(source: Path | HubSource, downloads: Path, progress: Progress) -> Place:
+def open_place(source: Path | HubSource, queue: DownloadQueue, progress: Progress) -> Place:
     if isinstance(source, HubSource):
-        progress.report(f"Looking up {source.repo}")
-        return _Hub(source, downloads)
+        if (cached := cached_if_offline(source)) is None:
+            return _Hub(source, queue, progress)
+        source = cached
     if source.is_dir():
         return _Folder(source)
     if has_gguf_magic(source):

@@ -150,7 +150,7 @@ class Preparer:
         host, base = self.host(stack, model, progress), model.file
         if host:
             path = self._derive(host[0], model, host[1], progress)
-            base = ModelFile(path.stem, path)
+            base = ModelFile(path.stem, path, base.projector)
         files = []
         for adapter, strength in _active(stack):
             if (pairs := self.pairs(adapter, model, progress)) is None:

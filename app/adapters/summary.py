@@ -6,10 +6,8 @@ from app.adapters import layout
 from app.adapters.entry import Adapter
 from app.errors import UserError
 from app.files import read_any_text
+from app.models.cards import card_text
 from app.wording import counted, size_text
-
-_FRONT_MATTER = re.compile(r"\A---\n.*?\n---\n", re.DOTALL)
-_LONGEST_CARD = 100_000
 
 
 def rank_text(adapter: Adapter) -> str:
@@ -35,7 +33,7 @@ def details(adapter: Adapter) -> dict[str, str]:
         "Source": adapter.source,
         "Checkpoint": origin.checkpoint if len(origin.checkpoints) > 1 else "",
         "Accepted fields": ", ".join(facts.accepted),
-        "Not used": "its changes to the vision tower" if facts.skips_vision else "",
+        "Not used": "its changes to the vision tower, so it takes no images" * facts.skips_vision,
     }
     return {name: text for name, text in rows.items() if text}
 
@@ -45,7 +43,4 @@ def model_card(adapter: Adapter) -> str:
         text = read_any_text(adapter.path / layout.CARD)
     except (OSError, UserError):
         return ""
-    text = _FRONT_MATTER.sub("", text[:_LONGEST_CARD])
-    # PEFT's template is mostly comments that tell the author what to write.
-    before, *commented = text.split("<!--")
-    return (before + "".join(part.partition("-->")[2] for part in commented)).strip()
+    return card_text(text)

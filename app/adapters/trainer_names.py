@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from app.adapters.lora import check_float, refusal
 from app.errors import UserError
 from app.formats.tensor_names import FAMILIES, gguf_module
-from app.formats.tensors import StoredTensor
+from app.formats.tensors import FLOAT_TYPES, StoredTensor
 from app.wording import some_of
 
 # What torch.compile, FSDP, activation checkpointing, DDP and PEFT itself put into a name.
 _WRAPPERS = re.compile(r"(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _PREFIXES = re.compile(r"^(?:module\.|base_model\.model\.)+")
 _TEXT_MODEL = re.compile(r"^(?:model\.language_model\.|language_model\.model\.|(?=layers\.))")
-_VISION = re.compile(r"(?:model\.)?(?:vision_tower|multi_modal_projector)\.")
+_VISION = re.compile(r"(?:model\.)?(?:visual|vision_tower|multi_modal_projector)\.")
 _TRAINING_ONLY = re.compile(
     r"\.(?:lora_monteclora_sampler|lora_velora_\w+|ranknum|trainable_tokens_original|inv_freq)\b"
 )
@@ -39,15 +39,24 @@ class Module:
     copied: dict[str, StoredTensor] = field(default_factory=dict)  # the same, of a trained copy
 
 
+def _changes_something(key: str, tensor: StoredTensor) -> bool:
+    """Training on text alone leaves each B of a vision tower at its start, which is zero."""
+    if (trained := _TRAINED.fullmatch(key)) is None or tensor.dtype not in FLOAT_TYPES:
+        return True
+    if trained["part"].lower() == "lora_b":
+        return any(chunk.any() for chunk in tensor.chunks())
+    return trained["part"].lower() != "lora_a"
+
+
 def sort_tensors(tensors: dict[str, StoredTensor], base: str) -> tuple[dict[str, Module], bool]:
-    """Return the modules, and whether tensors of a vision tower were left out."""
+    """Return the modules, and whether changes to a vision tower were left out."""
     modules: dict[str, Module] = defaultdict(Module)
     names: set[str | None] = set()
     strangers, has_vision = [], False
     for key, tensor in tensors.items():
         key = _PREFIXES.sub("", _WRAPPERS.sub("", key))
         if _VISION.match(key):
-            has_vision = True
+            has_vision = has_vision or _changes_something(key, tensor)
         elif not _TRAINING_ONLY.search(key) and not _file(key, tensor, modules, names):
             strangers.append(key)
     if len(names := names - {None}) > 1:

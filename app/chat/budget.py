@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from app.chat.turns import Turn
+from app.engine.jobs import Image
 from app.errors import UserError
 
 _USUAL_REPLY = 1024
@@ -16,7 +17,8 @@ LONGEST_TOKENS = 10  # No ordinary text has as many characters for each token.
 @dataclass(frozen=True)
 class Prompt:
     text: str
-    ids: tuple[int, ...]
+    ids: tuple[int, ...]  # as Tokenize gives them, with negative numbers for the images
+    images: tuple[Image, ...] = ()
 
 
 def room_for_prompt(context: int, max_tokens: int | None) -> int:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from app.adapters.entry import Adapter
 from app.adapters.facts import Dialect
 from app.chat.records import AdapterUsed, VoiceUsed
+from app.engine.events import Loaded
 from app.models.library import Model
 
 
@@ -46,6 +47,21 @@ class Cast:
     @property
     def stops(self) -> tuple[str, ...]:
         return tuple(stop for adapter in self.active for stop in adapter.manner.stop)
+
+    def blindness(self, loaded: Loaded | None = None) -> str | None:
+        """Say why it cannot be shown an image, as far as is known."""
+        if self.model.projector and not self.model.file.projector:
+            return f"The projector of {self.model.name} is missing, so it cannot see images."
+        if not self.model.projector:
+            return f"{self.model.name} reads text only, so it cannot see images."
+        if loaded and not loaded.sees:
+            return f"The projector of {self.model.name} did not load, so it cannot see images."
+        if adapter := next((a for a in self.active if a.facts.skips_vision), None):
+            return (
+                f"{adapter.name} also changes the vision tower, where Lorikeet cannot apply it, "
+                "so it cannot be shown images."
+            )
+        return None
 
     def record(self) -> VoiceUsed:
         return VoiceUsed(

@@ -16,7 +16,6 @@ from app.chat.search import Search
 from app.chat.shading import Shader
 from app.chat.speaker import Speakers
 from app.chat.store import ConversationStore
-from app.chat.turns import Turn
 from app.chat.voices import VoiceStore
 from app.database import Database
 from app.engine.client import Engine
@@ -28,6 +27,7 @@ from app.settings import SettingsFile
 
 if TYPE_CHECKING:
     from app.chat.transfer.service import Transfer
+    from app.models.finder import Finder
 
 _SAVE_EVERY_SECONDS = 0.5
 _TOUR_ADAPTERS = ("pirate", "json", "shout")
@@ -61,10 +61,16 @@ class Core:
 
         return Transfer(self._database, self.conversations)
 
+    @functools.cached_property
+    def finder(self) -> "Finder":
+        from app.models.finder import Finder
+
+        return Finder(self._database, self.models)
+
     def request(self, history: Sequence[Message], voice: VoiceChoice) -> Request:
         """Freeze a branch of a conversation, with the settings as they are now."""
         settings = self.settings.load()
-        turns = tuple(Turn(m.role, m.for_model) for m in history if is_in_prompt(m))
+        turns = tuple(m.turn for m in history if is_in_prompt(m))
         sampling = voice.sampling or settings.sampling
         return Request(turns, voice, settings.engine.with_environment(), sampling)
 

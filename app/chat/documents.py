@@ -1,4 +1,4 @@
-"""The text of a file that is attached to a message: text, code, PDF or Word."""
+"""A file that is attached to a message: an image, or the text of code, PDF, Word or the like."""
 
 import threading
 import zipfile
@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from xml.etree import ElementTree
 
+from app.chat.pictures import is_picture, read_picture
 from app.chat.records import Attachment, Passage
 from app.errors import UserError
 from app.files import decode_any_text
@@ -15,7 +16,6 @@ from app.wording import size_text, well_formed
 
 MOST_FILE_BYTES, MOST_TEXT_BYTES, _MOST_XML_BYTES = 500_000_000, 20_000_000, 200_000_000
 _OLD_OFFICE, _ZIP = b"\xd0\xcf\x11\xe0", b"PK\x03\x04"
-_PICTURES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"RIFF")
 _WORD_PARTS = ("word/document.xml", "word/footnotes.xml", "word/endnotes.xml")
 _WORD_SPACING = {"p": "\n", "br": "\n", "cr": "\n", "tab": "\t", "noBreakHyphen": "-"}
 # Formatting, text that was moved away, and the second copy that Word keeps of a text box.
@@ -30,6 +30,8 @@ def read_document(path: Path, progress: Progress) -> Attachment:
         raise UserError(f"{name} is not a file. Attach the files in it one by one.")
     with path.open("rb") as file:
         start = file.read(1024)
+    if is_picture(start):
+        return read_picture(path)
     is_pdf = start.startswith(b"%PDF-") or (b"%PDF-" in start and path.suffix.lower() == ".pdf")
     _check_size(
         name,
@@ -40,8 +42,8 @@ def read_document(path: Path, progress: Progress) -> Attachment:
         raise UserError(
             f"{name} is in an old Office format, or has a password. Save it as .docx or PDF."
         )
-    if start.startswith(_PICTURES) and b"\0" in start:
-        raise UserError(f"{name} is a picture or a sound. Attach text, code, PDF or Word files.")
+    if start.startswith(b"RIFF") and b"\0" in start:
+        raise UserError(f"{name} is a sound or a film. Attach images, text, PDF or Word files.")
     if is_pdf:
         pages = list(_pdf_pages(path, progress))
     elif start.startswith(_ZIP):

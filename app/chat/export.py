@@ -17,7 +17,7 @@ from app.engine.voice import Voice
 from app.errors import UserError
 from app.files import check_writable, replacing
 from app.formats import gguf_keys
-from app.formats.gguf_file import Gguf, read_gguf_set, shard_names
+from app.formats.gguf_file import Gguf, read_gguf_set
 from app.progress import Progress
 
 _USUALLY_WITH_BOS = ("llama3", "llama-v3", "llama-bpe", "tekken")  # as llama.cpp assumes
@@ -70,7 +70,7 @@ def export_voice(
 def _check_target(core: Core, target: Path) -> None:
     if target.suffix.lower() != ".gguf":
         raise UserError(f"{target.name} should end in .gguf. Choose another name.")
-    in_use = [m.path.with_name(n) for m in core.models.all() for n in shard_names(m.path.name)]
+    in_use = [file for model in core.models.all() for file in model.files]
     sources = [
         Path(adapter.source) for adapter in core.adapters.all() if adapter.facts.architecture
     ]

@@ -2,17 +2,25 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from app.adapters.facts import Dialect
 from app.chat.reasoning import TAGS
 from app.chat.turns import Turn
 from app.engine.events import Vocabulary
-from app.engine.jobs import Tokenize
+from app.engine.jobs import Image, Tokenize
 from app.engine.tokenizer import any_of
 
 _LOOKS_LIKE_CONTROL = re.compile(r"<[|｜].+[|｜]>")
 _PRIVATE_USE = 0x100000
+_SHOWN_IMAGE = "[image]"
+
+
+@dataclass(frozen=True)
+class Disguise:
+    undo: dict[int, str]  # for str.translate
+    images: dict[str, Image]  # by the character that stands for each
 
 
 class Markers:
@@ -42,25 +50,40 @@ class Markers:
         self._any_marker = any_of(self.ids)
         self._starts = re.compile(f"(?={any_of(self._guarded).pattern}).", re.DOTALL)
 
-    def guard(self, turns: Sequence[Turn]) -> tuple[list[Turn], dict[int, str]]:
-        """Return the turns with their markers disguised, and the table that undoes it."""
+    def guard(self, turns: Sequence[Turn]) -> tuple[list[Turn], Disguise]:
+        """Return the turns as text alone, with their markers disguised, and what undoes that."""
         used = set("".join(turn.content for turn in turns))
-        spare: Iterable[str] = (c for c in map(chr, itertools.count(_PRIVATE_USE)) if c not in used)
+        spare = (c for c in map(chr, itertools.count(_PRIVATE_USE)) if c not in used)
         stand_ins = dict(
             zip(sorted({text[0] for text in self._guarded if text}), spare, strict=False)
         )
-        guarded = [
-            Turn(turn.role, self._starts.sub(lambda match: stand_ins[match[0]], turn.content))
-            for turn in turns
-        ]
-        return guarded, {ord(stand_in): first for first, stand_in in stand_ins.items()}
+        guarded, images = [], dict[str, Image]()
+        for turn in turns:
+            own = dict(zip(itertools.islice(spare, len(turn.images)), turn.images, strict=True))
+            text = self._starts.sub(lambda match: stand_ins[match[0]], turn.content)
+            guarded.append(Turn(turn.role, "".join(own) + text))
+            images |= own
+        undo = {ord(stand_in): first for first, stand_in in stand_ins.items()}
+        return guarded, Disguise(undo | dict.fromkeys(map(ord, images), _SHOWN_IMAGE), images)
 
-    def split(self, prompt: str, undo: dict[int, str]) -> Tokenize:
+    def split(self, prompt: str, disguise: Disguise) -> tuple[Tokenize, tuple[Image, ...]]:
+        """Return the request, and the images that it counts, in order."""
         pieces = self._any_marker.split(prompt)
         for i in range(1, len(pieces), 2):
             if pieces[i] in self._strips_left:
                 pieces[i - 1] = pieces[i - 1].rstrip()
             if pieces[i] in self._strips_right:
                 pieces[i + 1] = pieces[i + 1].lstrip()
-        parts = (self.ids[p] if i % 2 else p.translate(undo) for i, p in enumerate(pieces))
-        return Tokenize(tuple(parts), self._literal)
+        parts, any_image = list[str | int | Image](), any_of(disguise.images)
+        for i, piece in enumerate(pieces):
+            parts += (
+                [self.ids[piece]]
+                if i % 2
+                else [
+                    disguise.images.get(text) or text.translate(disguise.undo)
+                    for text in any_image.split(piece)
+                ]
+            )
+        sizes = (replace(part, data=b"") if isinstance(part, Image) else part for part in parts)
+        images = (part for part in parts if isinstance(part, Image))
+        return Tokenize(tuple(sizes), self._literal), tuple(images)

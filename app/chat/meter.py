@@ -1,7 +1,7 @@
 """Measuring the next prompt before it is sent."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from app.chat.budget import LONGEST_TOKENS, Prompt, fit_to_context, room_for_prompt
 from app.chat.core import Core, is_in_prompt
@@ -45,9 +45,8 @@ class Meter:
         """Count a message's tokens with no history. One far too long is judged from its start."""
         text = draft.for_model
         sample = text[: max(LONGEST_TOKENS * self.speaker.loaded.context, _SAMPLE)]
-        return (
-            len(self._build([Turn("user", sample)]).ids) * max(len(text), 1) // max(len(sample), 1)
-        )
+        ids = self._build([replace(draft.turn, content=sample)]).ids
+        return len(ids) * max(len(text), 1) // max(len(sample), 1)
 
     def with_excerpts(self, draft: Draft) -> Draft:
         if not any(attachment.is_excerpt for attachment in draft.attachments):
@@ -56,13 +55,13 @@ class Meter:
 
     def read(self, leaf_id: str | None, draft: Draft) -> Reading:
         context, history = self.speaker.loaded.context, self._recent(leaf_id)
-        turns = [Turn(message.role, message.for_model) for message in history]
-        if draft.for_model.strip():
+        turns = [message.turn for message in history]
+        if not draft.is_empty:
             # Typed text may squeeze the reply, but a file has another way to go.
-            limit = self.room if draft.attachments else context - 1
+            limit = self.room if draft.for_model != draft.text else context - 1
             if (needed := self.alone(draft)) > limit:
                 return Reading(needed, context, limit, is_too_long=True)
-            turns.append(Turn("user", draft.for_model))
+            turns.append(draft.turn)
         if not turns:
             return Reading(0, context, self.room)
         prompt, left_out = fit_to_context(turns, context, self.max_tokens, self._build)

@@ -1,12 +1,17 @@
 """The values that are stored with conversations. Fields may be added, with defaults."""
 
+import base64
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, TypeAdapter
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
+from app.chat.turns import Turn
 from app.engine.events import Reason, Usage
+from app.engine.jobs import Image
+from app.errors import UserError
 from app.settings import Sampling
 
 
@@ -84,11 +89,31 @@ class Passage(_Record):
         )
 
 
+class Picture(_Record):
+    data: str = Field(repr=False)  # base64, of a PNG or a JPEG
+    width: int = Field(ge=1, le=20_000)
+    height: int = Field(ge=1, le=20_000)
+
+    @property
+    def image(self) -> Image:
+        try:
+            return Image(base64.b64decode(self.data), self.width, self.height)
+        except ValueError as error:
+            raise UserError(
+                "An image in this conversation is damaged. Delete its message."
+            ) from error
+
+    @property
+    def address(self) -> str:
+        return f"data:image/{'jpeg' if self.data.startswith('/9j/') else 'png'};base64,{self.data}"
+
+
 class Attachment(_Record):
     name: str
     passages: tuple[Passage, ...]
     # In a message, `passages` are then only the most relevant. In a draft, they are to be chosen.
     is_excerpt: bool = False
+    picture: Picture | None = None  # an image, which has no passages
 
     @property
     def places(self) -> str:
@@ -114,12 +139,18 @@ class Attachment(_Record):
 
     @property
     def for_model(self) -> str:
+        if self.picture:
+            return ""
         parts = (f"[{p.place}]\n{p.text}" if p.place else p.text for p in self.passages)
         what = "Passages from the file" if self.is_excerpt else "The file"
         return f"{what} {self.name}:\n<file>\n" + "\n\n".join(parts) + "\n</file>\n\n"
 
 
 ATTACHMENTS = TypeAdapter(tuple[Attachment, ...], config=ConfigDict(defer_build=True))
+
+
+def _images(attachments: Sequence[Attachment]) -> tuple[Image, ...]:
+    return tuple(attachment.picture.image for attachment in attachments if attachment.picture)
 
 
 class Draft(_Record):
@@ -129,6 +160,14 @@ class Draft(_Record):
     @property
     def for_model(self) -> str:
         return "".join(attachment.for_model for attachment in self.attachments) + self.text
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.attachments or self.text.strip())
+
+    @property
+    def turn(self) -> Turn:
+        return Turn("user", self.for_model, _images(self.attachments))
 
 
 @dataclass(frozen=True)
@@ -146,6 +185,10 @@ class Message:
     @property
     def for_model(self) -> str:
         return "".join(attachment.for_model for attachment in self.attachments) + self.content
+
+    @property
+    def turn(self) -> Turn:
+        return Turn(self.role, self.for_model, _images(self.attachments))
 
 
 @dataclass(frozen=True)

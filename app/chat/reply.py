@@ -1,6 +1,6 @@
 """Writing one reply: from a frozen request to the engine's events, and back to text."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -12,8 +12,8 @@ from app.chat.speaker import Speaker, Speakers
 from app.chat.turns import Turn, without_oldest
 from app.engine.client import Engine
 from app.engine.events import Failed, Finished, Logprobs, Stopped, Text, Usage, Working
-from app.engine.jobs import Generate, Tokens
-from app.errors import Cancelled, explain
+from app.engine.jobs import Generate, segments
+from app.errors import Cancelled, UserError, explain
 from app.progress import Progress
 from app.settings import EngineSettings, Sampling
 
@@ -46,6 +46,11 @@ class Reply:
         self.content += answer
 
 
+def _check_can_see(blindness: str | None, turns: Sequence[Turn]) -> None:
+    if blindness and turns and turns[-1].images:
+        raise UserError(f"{blindness} Choose another voice, or leave the image out.")
+
+
 class Writer:
     def __init__(self, speakers: Speakers, engine: Engine) -> None:
         self._speakers = speakers
@@ -75,24 +80,29 @@ class Writer:
         cast = self._speakers.cast(request.voice, progress)
         reply.note(voice=cast.record())
         changed(reply)
+        _check_can_see(cast.blindness(), request.turns)
         if cost := self._speakers.cost(cast, progress):
             reply.note(notes=(cost,))
             changed(reply)
         progress.check()
         speaker = self._speakers.ready(cast, request.engine, progress)
+        _check_can_see(speaker.blindness, request.turns)
         build = partial(self._speakers.prompt, speaker, progress=progress, begun=request.begun)
         context, sampling = speaker.loaded.context, request.sampling
         turns = speaker.with_system(request.turns)
         prompt, left_out = fit_to_context(turns, context, sampling.max_tokens, build)
         reply.prompt = prompt.text
-        reply.note(left_out=left_out, notes=speaker.notes, usage=Usage(len(prompt.ids)))
+        notes = speaker.notes
+        if speaker.blindness and any(turn.images for turn in without_oldest(turns, left_out)):
+            notes += (f"{speaker.blindness} Those of earlier messages were left out.",)
+        reply.note(left_out=left_out, notes=notes, usage=Usage(len(prompt.ids)))
         changed(reply)
 
         options = sampling.model_dump()
         options["stop"] += speaker.template.stops + cast.stops
         job = Generate(
             voice=speaker.voice,
-            prompt=(Tokens(prompt.ids),),
+            prompt=segments(prompt.ids, prompt.images),
             end_tokens=speaker.end_tokens,
             top_logprobs=request.top_logprobs,
             continues=request.begun is not None,

@@ -41,8 +41,9 @@ class Shader:
         cast = self._speakers.cast_again(reply.voice)
         adapted = self._speakers.ready(cast, settings, progress)
         seen = adapted.with_system(without_oldest(turns, reply.left_out))
-        prompt = self._speakers.prompt(adapted, seen, progress).ids
-        scores = self._engine.score(adapted.voice, prompt, reply.tokens, progress)
+        whole = self._speakers.prompt(adapted, seen, progress)
+        prompt, images = whole.ids, whole.images
+        scores = self._engine.score(adapted.voice, prompt, reply.tokens, progress, images)
         ids = sorted({*prompt, *reply.tokens})
         pieces = dict(zip(ids, self._engine.spell(ids, progress), strict=True))
 
@@ -51,7 +52,7 @@ class Shader:
         prompt, tokens = (
             tuple(i for t in part for i in spelt[t]) for part in (prompt, reply.tokens)
         )
-        plain = iter(self._engine.score(base.voice, prompt, tokens, progress))
+        plain = iter(self._engine.score(base.voice, prompt, tokens, progress, images))
         gains = [
             score - sum(itertools.islice(plain, len(spelt[token])))
             for token, score in zip(reply.tokens, scores, strict=True)

@@ -1,7 +1,7 @@
 """A voice made ready to speak: its model loaded, its adapters prepared, its template chosen."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from app.adapters.library import AdapterLibrary
 from app.adapters.preparer import Preparer
@@ -33,6 +33,11 @@ class Speaker:
     markers: Markers
     end_tokens: frozenset[int]
     notes: tuple[str, ...]
+
+    @property
+    def blindness(self) -> str | None:
+        """Say why it cannot be shown an image, if it cannot."""
+        return self.cast.blindness(self.loaded)
 
     def with_system(self, turns: Sequence[Turn]) -> list[Turn]:
         """Put the voice's system prompt before turns that have none of their own."""
@@ -140,11 +145,18 @@ class Speakers:
     ) -> Prompt:
         """With `closed`, no reply is opened after the last turn. `begun` starts the reply."""
         reasoning, content = begun or ("", "")
-        (*guarded, thought, said), undo = speaker.markers.guard(
-            [*turns, Turn("", reasoning), Turn("", content)]
+        sees = speaker.blindness is None
+        (*guarded, thought, said), disguise = speaker.markers.guard(
+            [
+                *(turn if sees else replace(turn, images=()) for turn in turns),
+                Turn("", reasoning),
+                Turn("", content),
+            ]
         )
         text = self.templates.render(speaker.template, guarded, progress, closed=closed)
         if begun:
             text += reopened(text, thought.content, said.content, speaker.markers.ids)
-        ids = self._engine.tokenize(speaker.markers.split(text, undo), progress)
-        return Prompt(text.translate(undo), ids)
+        request, images = speaker.markers.split(text, disguise)
+        return Prompt(
+            text.translate(disguise.undo), self._engine.tokenize(request, progress), images
+        )

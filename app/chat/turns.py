@@ -1,14 +1,18 @@
 """A conversation as a template sees it, and the reshapings that strict templates need."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
+
+from app.engine.jobs import Image
 
 
 @dataclass(frozen=True)
 class Turn:
     role: str
     content: str
+    # They come before the text. An imported conversation's id is made from the repr of its turns.
+    images: tuple[Image, ...] = field(default=(), repr=False)
 
 
 def joined(turns: Sequence[Turn]) -> list[Turn]:

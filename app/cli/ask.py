@@ -1,13 +1,15 @@
 """`lorikeet ask`."""
 
 import sys
+from pathlib import Path
 from typing import Any
 
 import click
 
 from app.chat.completion import chat_completion
 from app.chat.core import Core
-from app.chat.records import VoiceChoice
+from app.chat.pictures import read_picture
+from app.chat.records import Draft, VoiceChoice
 from app.chat.reply import Reply, Request
 from app.chat.turns import Turn
 from app.cli import options
@@ -21,6 +23,14 @@ from app.wording import inert
 @click.command()
 @click.argument("prompt", required=False)
 @options.voice_options
+@click.option(
+    "--image",
+    "images",
+    multiple=True,
+    metavar="FILE",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Show the model a picture. Repeatable.",
+)
 @options.sampling_options
 @json_option
 @click.option(
@@ -30,7 +40,13 @@ from app.wording import inert
     help="With --json, the N likeliest tokens at each step.",
 )
 @options.engine_options
-def ask(prompt: str | None, as_json: bool, top_logprobs: int | None, **flags: Any) -> None:
+def ask(
+    prompt: str | None,
+    images: tuple[Path, ...],
+    as_json: bool,
+    top_logprobs: int | None,
+    **flags: Any,
+) -> None:
     """Stream one reply. Without PROMPT, reads it from standard input."""
     if top_logprobs is not None and not as_json:
         raise click.UsageError("--top-logprobs needs --json.")
@@ -40,7 +56,8 @@ def ask(prompt: str | None, as_json: bool, top_logprobs: int | None, **flags: An
         sampling = options.sampling(core, flags, voice)
         # An empty system turn is how a template's own default is put aside.
         turns = [Turn("system", "")] if flags["system"] == "" else []
-        turns.append(Turn("user", _message(prompt)))
+        attached = tuple(map(read_picture, images))
+        turns.append(Draft(text=_message(prompt), attachments=attached).turn)
         request = Request(tuple(turns), voice, engine, sampling, top_logprobs)
         _remind_of_formats(core, voice)
         printer = _Printer(display, core.engine, streaming=not as_json)

@@ -10,8 +10,8 @@ import click
 
 from app.chat.core import Core
 from app.paths import Paths
-from app.progress import Progress, Step
-from app.wording import inert, size_text
+from app.progress import Progress, Rate, Step
+from app.wording import inert, size_text, time_text
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -46,7 +46,7 @@ class ProgressDisplay:
         self.progress = Progress(self._show)
         self._quiet = quiet
         self._said, self._said_at = "", 0.0
-        self._bar = None
+        self._bar, self._rate = None, Rate()
         if sys.stderr.isatty():
             from app.cli.progress_bar import Bar
 
@@ -56,6 +56,10 @@ class ProgressDisplay:
         label = inert(step.label)
         if step.in_bytes and step.total:
             label += f" ({size_text(step.done)} of {size_text(step.total)})"
+        if step.in_bytes and (pace := self._rate.measure(step, time.monotonic())):
+            label += f", {size_text(pace[0])}/s" + (
+                f", {time_text(pace[1])} left" if pace[1] else ""
+            )
         if self._bar:
             self._bar.show(label, step.done, step.total)
         elif not self._quiet and (step.label != self._said or time.monotonic() > self._said_at + 3):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from app.engine import fit, hardware
 from app.engine.events import Build, Event, Failed, Finished, Loaded, Working
-from app.engine.jobs import Describe, Job, Load, Quantize, Score, Spell, Tokenize, Tokens
+from app.engine.jobs import Describe, Image, Job, Load, Quantize, Score, Spell, Tokenize, segments
 from app.engine.process import EngineProcess
 from app.engine.voice import ModelFile, Voice
 from app.errors import Cancelled, UserError
@@ -17,6 +17,7 @@ from app.settings import EngineSettings
 
 AUTO_CONTEXT = 8192
 _LEAST_ADAPTER_BYTES = 256 << 20
+_ROOM_TO_LOOK = 768 << 20  # the compute buffers of a projector, for the largest image
 _NOT_RUNNING = "The engine is not running. Send the message again to restart it."
 
 
@@ -86,7 +87,7 @@ class Engine:
         except BaseException:
             process.close()
             raise
-        notes = tuple(_notes(settings, request, loaded, build, header))
+        notes = (*loaded.notes, *_notes(settings, request, loaded, build, header))
         return _Running(process, model, settings, replace(loaded, notes=notes))
 
     def _died(self, process: EngineProcess, message: str) -> None:
@@ -105,10 +106,15 @@ class Engine:
         return tuple(self._process().result(Spell(tuple(ids)), progress))
 
     def score(
-        self, voice: Voice, prompt: Sequence[int], tokens: Sequence[int], progress: Progress
+        self,
+        voice: Voice,
+        prompt: Sequence[int],
+        tokens: Sequence[int],
+        progress: Progress,
+        images: Sequence[Image] = (),
     ) -> tuple[float, ...]:
         """Return the log-probability of each of `tokens`, as they follow the prompt."""
-        job = Score(voice=voice, prompt=(Tokens(tuple(prompt)),), tokens=tuple(tokens))
+        job = Score(voice=voice, prompt=segments(prompt, images), tokens=tuple(tokens))
         for event in self.run(job, progress):
             match event:
                 case Working(done, total):
@@ -138,6 +144,8 @@ def plan_load(
     context = min(trained, AUTO_CONTEXT) if settings.context == "auto" else settings.context
     adapter_bytes = max(adapter_bytes, _LEAST_ADAPTER_BYTES)
     free = [gpu.free for gpu in build.gpus]
+    if free and model.projector:
+        free[0] -= model.projector.stat().st_size + _ROOM_TO_LOOK
     if settings.gpu_layers == "auto":
         flash_attn = settings.flash_attn != "off"
         layers = fit.layers_that_fit(header, free, context, adapter_bytes, flash_attn=flash_attn)

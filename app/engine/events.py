@@ -126,3 +126,4 @@ class Loaded:
     template: str | None
     has_encoder: bool
     notes: tuple[str, ...] = ()
+    sees: bool = False  # its projector is loaded

@@ -1,7 +1,9 @@
 """What the engine can be asked to do."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from itertools import groupby
 from pathlib import Path
 
 from app.engine.voice import ModelFile, Voice
@@ -22,10 +24,18 @@ class Tokens:
 
 @dataclass(frozen=True)
 class Image:
-    data: bytes
+    data: bytes  # a picture file's
+    width: int
+    height: int
 
 
 Prompt = tuple[Tokens | Image, ...]
+
+
+def segments(ids: Sequence[int], images: Sequence[Image] = ()) -> Prompt:
+    """Make a prompt of what Tokenize gave, with the images back in their places."""
+    runs = groupby(ids, lambda token: min(token, 0))
+    return tuple(images[-1 - mark] if mark else Tokens(tuple(run)) for mark, run in runs)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,10 +85,11 @@ Job = Generate | Score | ReadAhead
 class Tokenize:
     """Turn a prompt into ids. A number is a token already; text never yields a control token.
 
-    `literal` holds the ids of further special tokens that text must not yield.
+    `literal` holds the ids of further special tokens that text must not yield. Of an image only
+    the size is read: the first yields -1 for each token that it takes, the second -2, and so on.
     """
 
-    parts: tuple[str | int, ...]
+    parts: tuple[str | int | Image, ...]
     literal: frozenset[int] = frozenset()
 
 

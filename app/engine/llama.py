@@ -1,4 +1,4 @@
-"""The one module that calls llama.cpp. Only the engine's own process imports it."""
+"""The calls to llama.cpp. Only the engine's own process imports it."""
 
 import contextlib
 import ctypes
@@ -30,7 +30,7 @@ Outcome = Literal["done", "full", "aborted"]
 _LIBRARIES = Path(os.environ.get("LLAMA_CPP_LIB_PATH") or Path(c.__file__).parent / "lib")
 _LIBRARY_NAMES = ("ggml", "ggml-base", "llama")
 _DEVICE_KINDS: dict[int, Any] = {0: "cpu", 1: "gpu", 2: "integrated gpu"}
-_FLASH_ATTN = {"auto": -1, "off": 0, "on": 1}
+FLASH_ATTN = {"auto": -1, "off": 0, "on": 1}
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 _NO_DEVICES = (ctypes.c_void_p * 1)()
 _LEVEL_WARNING, _LEVEL_ERROR = 3, 4
@@ -50,7 +50,7 @@ def _on_log(level: int, raw: bytes, _: object) -> None:
         sys.stderr.buffer.flush()
 
 
-_log_callback = c.llama_log_callback(_on_log)
+log_callback = c.llama_log_callback(_on_log)
 
 
 @contextlib.contextmanager
@@ -62,7 +62,7 @@ def _watching_log(watch: Callable[[str], None]) -> Iterator[None]:
         _log_watchers.remove(watch)
 
 
-def _failure(what: str) -> UserError:
+def failure(what: str) -> UserError:
     causes = f" ({'; '.join(dict.fromkeys(_errors))})" if _errors else ""
     _errors.clear()
     return UserError(f"llama.cpp could not {what}{causes}.")
@@ -78,7 +78,7 @@ def _ggml(name: str, result: Any, *arguments: Any) -> Any:
 
 
 def start() -> None:
-    c.llama_log_set(_log_callback, None)
+    c.llama_log_set(log_callback, None)
     if _ggml("ggml_backend_reg_count", ctypes.c_size_t)() == 0:
         # The back ends are separate files. Left alone, ggml would search the working folder.
         _ggml("ggml_backend_load_all_from_path", None, ctypes.c_char_p)(bytes(_LIBRARIES))
@@ -123,7 +123,7 @@ def quantize(request: Quantize, report: Callable[[float, float], None]) -> None:
     params.ftype, params.nthread, params.max_buf_size = request.file_type, request.threads, 1 << 28
     with _watching_log(watch):
         if c.llama_model_quantize(bytes(request.source), bytes(request.target), params):
-            raise _failure("quantize the model")
+            raise failure("quantize the model")
 
 
 class Vocab:
@@ -194,7 +194,7 @@ class Model:
             setattr(options, name, value)
         self.handle = c.llama_model_load_from_file(bytes(request.model.path), options)
         if not self.handle:
-            raise _failure(f"load {request.model.path.name}")
+            raise failure(f"load {request.model.path.name}")
         self.vocab = Vocab(self.handle)
         self.parameters: int = c.llama_model_n_params(self.handle)
         self.has_encoder: bool = c.llama_model_has_encoder(self.handle)
@@ -210,7 +210,7 @@ class Model:
     def load_adapter(self, path: Path) -> int:
         handle = c.llama_adapter_lora_init(self.handle, bytes(path))
         if not handle:
-            raise _failure("load the adapter")
+            raise failure("load the adapter")
         return int(ctypes.cast(handle, ctypes.c_void_p).value or 0)
 
     def free_adapter(self, handle: int) -> None:
@@ -226,22 +226,24 @@ def _false_override(key: str) -> Any:
 class Context:
     """The KV cache and the compute buffers. Its slots share one pool of cells."""
 
-    def __init__(self, model: Model, request: Load, should_abort: Callable[[], bool]) -> None:
+    def __init__(
+        self, model: Model, request: Load, should_abort: Callable[[], bool], batch: int = BATCH
+    ) -> None:
         self._vocab_size = model.vocab.size
         # An encoder takes its whole input in one batch, and keeps one result.
         self.slots = 1 if model.has_encoder else SLOTS
-        batch = request.context if model.has_encoder else BATCH
+        self.batch = batch = request.context if model.has_encoder else batch
         params = c.llama_context_default_params()
         params.n_ctx, params.n_batch, params.n_ubatch = request.context, batch, batch
         params.n_seq_max, params.kv_unified = self.slots, self.slots > 1
         params.n_outputs_max = MAX_OUTPUTS
         params.n_threads = params.n_threads_batch = request.threads
-        params.flash_attn_type = _FLASH_ATTN[request.flash_attn]
+        params.flash_attn_type = FLASH_ATTN[request.flash_attn]
         log: list[str] = []
         with _watching_log(log.append):
             self._handle = c.llama_init_from_model(model.handle, params)
         if not self._handle:
-            raise _failure(f"make room for a context of {request.context:,} tokens")
+            raise failure(f"make room for a context of {request.context:,} tokens")
         # llama.cpp decides this while it makes the context, and tells only its log.
         refused = re.search(r"Flash Attention not supported|flash_attn .* off", "".join(log))
         self.flash_attn = request.flash_attn != "off" and not refused
@@ -260,7 +262,7 @@ class Context:
         handles = (pointer * len(strengths))(*(ctypes.cast(h, pointer) for h in strengths))
         scales = (ctypes.c_float * len(strengths))(*strengths.values())
         if c.llama_set_adapters_lora(self._handle, handles, len(strengths), scales):
-            raise _failure("apply the adapter")
+            raise failure("apply the adapter")
 
     def encode(self, tokens: Sequence[int]) -> Outcome:
         return self._process(c.LLAMA_PROCESS_TYPE_ENCODE, 0, tokens, 0, 0)
@@ -280,13 +282,21 @@ class Context:
                 c.llama_batch_ext_set_output_logits(self._batch, index, True)
         # The callback runs after every operation, which is too dear for one token's short step.
         if len(tokens) > 1:
-            c.llama_set_abort_callback(self._handle, self._abort, None)
-        code = c.llama_process(self._handle, kind, self._batch)
-        c.llama_synchronize(self._handle)
-        if len(tokens) > 1:
+            return self.abortable(lambda handle: c.llama_process(handle, kind, self._batch))
+        return self._outcome(c.llama_process(self._handle, kind, self._batch))
+
+    def abortable(self, process: Callable[[Any], int]) -> Outcome:
+        """Run something that decodes with the context's handle, and returns llama.cpp's code."""
+        c.llama_set_abort_callback(self._handle, self._abort, None)
+        try:
+            return self._outcome(process(self._handle))
+        finally:
             c.llama_set_abort_callback(self._handle, self._no_abort, None)
+
+    def _outcome(self, code: int) -> Outcome:
+        c.llama_synchronize(self._handle)
         if code < 0:
-            raise _failure(f"run the model (code {code})")
+            raise failure(f"run the model (code {code})")
         return "done" if code == 0 else "full" if code == 1 else "aborted"
 
     def logits(self, index: int) -> Floats:

@@ -7,8 +7,9 @@ from collections.abc import Callable
 import numpy as np
 
 from app.engine import llama
+from app.engine.cells import Cells, check_tokens
 from app.engine.events import Candidate, Event, Finished, Logprobs, Reason, Text, Usage
-from app.engine.jobs import Generate, Job, Score, Tokens
+from app.engine.jobs import Generate, Job, Score
 from app.engine.logits import likeliest, log_softmax, ranked
 from app.engine.text_stream import TextStream
 from app.engine.tokenizer import Tokenizer
@@ -23,9 +24,9 @@ _RANDOM_SEED = 0xFFFFFFFF  # llama.cpp takes this one value to mean "any"
 class Run:
     """As it stands, this reads the prompt and no more, which is all that ReadAhead asks."""
 
-    def __init__(self, job: Job, model: llama.Model, context_size: int) -> None:
+    def __init__(self, job: Job, cells: Cells, model: llama.Model, context_size: int) -> None:
         self.job = job
-        self.prompt = [token for segment in job.prompt for token in _ids(segment)]
+        self.cells, self.prompt = cells, cells.marks
         # An encoder takes the prompt apart from the sequence that is decoded.
         self.tokens = [model.decoder_start()] if model.has_encoder else list(self.prompt)
         self.next_output = len(self.tokens)  # the first position whose logits are still wanted
@@ -33,11 +34,9 @@ class Run:
         self._model = model
         self._context_size = context_size
         self._started = time.perf_counter()
-        self._check(self.prompt, len(self.prompt))
+        self._check_room(len(self.prompt))
 
-    def _check(self, tokens: list[int], needed: int) -> None:
-        if not tokens or not 0 <= min(tokens) <= max(tokens) < self._model.vocab.size:
-            raise UserError("The prompt is empty, or has a token that the model does not.")
+    def _check_room(self, needed: int) -> None:
         if needed > self._context_size:
             raise UserError(
                 f"The prompt needs {needed:,} tokens, and the context holds "
@@ -59,20 +58,17 @@ class Run:
         """Give out what is held back, and free what is held."""
 
 
-def _ids(segment: object) -> tuple[int, ...]:
-    if not isinstance(segment, Tokens):
-        raise UserError("This model was loaded for text only, so it cannot read an image.")
-    return segment.ids
-
-
 class ScoreRun(Run):
-    def __init__(self, job: Score, model: llama.Model, context_size: int) -> None:
-        super().__init__(job, model, context_size)
+    def __init__(self, job: Score, cells: Cells, model: llama.Model, context_size: int) -> None:
+        super().__init__(job, cells, model, context_size)
+        if not job.tokens:
+            raise UserError("There are no tokens to score.")
+        check_tokens(job.tokens, model.vocab.size)
         self._targets = job.tokens
         self._scores: list[float] = []
         self.next_output -= 1
         self.tokens += job.tokens[:-1]
-        self._check(list(job.tokens), len(self.tokens))
+        self._check_room(len(self.tokens))
 
     def take(self, logits: Floats, emit: Callable[[Event], None]) -> None:
         super().take(logits, emit)
@@ -85,9 +81,14 @@ class ScoreRun(Run):
 
 class GenerateRun(Run):
     def __init__(
-        self, job: Generate, model: llama.Model, context_size: int, tokenizer: Tokenizer
+        self,
+        job: Generate,
+        cells: Cells,
+        model: llama.Model,
+        context_size: int,
+        tokenizer: Tokenizer,
     ) -> None:
-        super().__init__(job, model, context_size)
+        super().__init__(job, cells, model, context_size)
         self.next_output -= 1
         self._job = job
         self._tokenizer = tokenizer
@@ -101,7 +102,7 @@ class GenerateRun(Run):
         window = 0 if job.repeat_penalty == 1 else window
         seed = secrets.randbelow(_RANDOM_SEED) if job.seed is None else job.seed % _RANDOM_SEED
         self._chain = llama.SamplerChain(job, model.vocab.size, window, seed)
-        for token in self.prompt[-window:] if window else ():
+        for token in [t for t in self.prompt if t >= 0][-window:] if window else ():
             self._chain.accept(token)
         # A penalty pushes at most `window` tokens down, so the winners come from this many.
         kept = 1 if job.temperature <= 0 else job.top_k
@@ -181,7 +182,11 @@ class GenerateRun(Run):
         self._chain.free()
 
 
-def begin(job: Job, model: llama.Model, context_size: int, tokenizer: Tokenizer) -> Run:
+def begin(
+    job: Job, cells: Cells, model: llama.Model, context_size: int, tokenizer: Tokenizer
+) -> Run:
     if isinstance(job, Generate):
-        return GenerateRun(job, model, context_size, tokenizer)
-    return (ScoreRun if isinstance(job, Score) else Run)(job, model, context_size)  # type: ignore[arg-type]
+        return GenerateRun(job, cells, model, context_size, tokenizer)
+    if isinstance(job, Score):
+        return ScoreRun(job, cells, model, context_size)
+    return Run(job, cells, model, context_size)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from app.engine import llama
+from app.engine.cells import Cells
 from app.engine.voice import Voice
 
 # Some templates open a reply with a few tokens that they leave out once it is history.
@@ -34,10 +35,10 @@ class Slots:
         self._slots = [Slot(number) for number in range(context.slots)]
         self._clock = itertools.count(1)
 
-    def claim(self, voice: Voice, tokens: Sequence[int]) -> Slot:
+    def claim(self, voice: Voice, tokens: Sequence[int], cells: Cells) -> Slot:
         """Return a slot that holds the longest start of `tokens` already read under `voice`."""
-        source = max(self._slots, key=lambda slot: self._reusable(slot, voice, tokens))
-        keep = self._reusable(source, voice, tokens)
+        source = max(self._slots, key=lambda slot: self._reusable(slot, voice, tokens, cells))
+        keep = self._reusable(source, voice, tokens, cells)
         slot = source
         # Going on or retrying discards no more than a reply. Anything else is another
         # conversation, which shares the start and leaves this one whole.
@@ -48,37 +49,39 @@ class Slots:
             if keep:
                 self._context.share(source.number, slot.number)
                 slot.tokens = list(source.tokens)
-        self._rewind(slot, keep)
+        self._rewind(slot, keep, cells.position(keep))
         slot.voice, slot.claimed, slot.last_used = voice, len(tokens), next(self._clock)
         return slot
 
-    def _reusable(self, slot: Slot, voice: Voice, tokens: Sequence[int]) -> int:
+    def _reusable(self, slot: Slot, voice: Voice, tokens: Sequence[int], cells: Cells) -> int:
         if slot.voice != voice or self._model.has_encoder:
             return 0
         common = _common_length(slot.tokens, tokens)
         if common < len(slot.tokens) and not self._model.can_rewind:
             return 0
         # A sliding window lets old cells go, and the next token may need some that have gone.
-        needed_from = max(common - self._model.sliding_window, 0)
+        needed_from = max(cells.position(common) - self._model.sliding_window, 0)
         if self._model.can_rewind and self._context.held(slot.number).start > needed_from:
             return 0 if common < len(slot.tokens) else common
         return common
 
-    def _rewind(self, slot: Slot, length: int) -> None:
+    def _rewind(self, slot: Slot, length: int, position: int) -> None:
         if length == 0:
             self.clear(slot)
         elif length < len(slot.tokens):
-            if self._context.truncate(slot.number, length):
+            if self._context.truncate(slot.number, position):
                 del slot.tokens[length:]
             else:
                 self.clear(slot)
 
-    def reconcile(self, slot: Slot) -> None:
+    def reconcile(self, slot: Slot, cells: Cells) -> None:
         """After an interrupted step, make the record and the cache agree again."""
-        length = len(slot.tokens)
+        position = cells.position(len(slot.tokens))
         # A recurrent state is changed in place, so half a step spoils it.
-        sound = self._model.can_rewind and self._context.truncate(slot.number, length)
-        if not sound or self._context.held(slot.number).stop != length:
+        sound = self._model.can_rewind and self._context.truncate(slot.number, position)
+        # The cells of a tile may all be filed under its first position.
+        after_tile = bool(slot.tokens) and slot.tokens[-1] < 0
+        if not sound or not (after_tile or self._context.held(slot.number).stop == position):
             self.clear(slot)
 
     def make_room(self, wanted: Slot) -> bool:

@@ -1,13 +1,13 @@
 """Text to token ids as transformers makes them, on top of llama.cpp's vocabulary."""
 
+import itertools
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
-from itertools import pairwise
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from app.engine.events import Vocabulary
-from app.engine.jobs import Spell, Tokenize
+from app.engine.jobs import Image, Spell, Tokenize
 from app.formats import gguf_keys
 from app.formats.gguf_file import Gguf
 from app.wording import well_formed
@@ -68,12 +68,16 @@ class Tokenizer:
         )
         self._user_defined = any_of(self.vocabulary.user_defined)
 
-    def encode(self, request: Tokenize) -> tuple[int, ...]:
+    def encode(self, request: Tokenize, count: Callable[[Image], int]) -> tuple[int, ...]:
         parts = [part for part in self._split(request) if part != ""]
         ids: list[int] = []
+        marks = itertools.count(-1, -1)
         for index, part in enumerate(parts):
             if isinstance(part, int):
                 ids.append(part)
+                continue
+            if isinstance(part, Image):
+                ids += [next(marks)] * count(part)
                 continue
             if index > 0 and parts[index - 1] in self._strips_right:
                 part = part.lstrip()
@@ -88,10 +92,10 @@ class Tokenizer:
             self._vocab.piece(t) if 0 <= t < self._vocab.size else b"" for t in request.ids
         )
 
-    def _split(self, request: Tokenize) -> Iterator[str | int]:
+    def _split(self, request: Tokenize) -> Iterator[str | int | Image]:
         """Split text at user-defined tokens, which transformers matches wherever they stand."""
         for part in request.parts:
-            if isinstance(part, int):
+            if not isinstance(part, str):
                 yield part
                 continue
             start = 0
@@ -113,5 +117,5 @@ class Tokenizer:
         # llama.cpp always matches user-defined tokens. One still here must stay text, and the only
         # way to hide it is to cut through it.
         cuts = [0, *(match.start() + 1 for match in self._user_defined.finditer(text)), len(text)]
-        pieces = (text[start:stop] for start, stop in pairwise(cuts))
+        pieces = (text[start:stop] for start, stop in itertools.pairwise(cuts))
         return [token for piece in pieces for token in self._vocab.tokenize(piece)]

@@ -8,6 +8,7 @@ from pathlib import Path
 class ModelFile:
     fingerprint: str
     path: Path = field(compare=False)
+    projector: Path | None = None  # what turns images into the model's input
 
 
 @dataclass(frozen=True)

@@ -5,16 +5,20 @@ import queue
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from app.child import Parent
 from app.engine import llama
+from app.engine.cells import count_cells
 from app.engine.events import Event, Failed, Finished, Loaded, Working
 from app.engine.jobs import Cancel, Describe, Load, Quantize, Request, Spell, Tokenize
 from app.engine.scheduler import Scheduler
 from app.engine.tokenizer import Tokenizer, is_sentencepiece
-from app.errors import explain
+from app.errors import UserError, explain
 from app.formats.gguf_file import read_gguf
+
+if TYPE_CHECKING:
+    from app.engine.mtmd import Projector
 
 Emit = Callable[[Event], None]
 
@@ -27,6 +31,7 @@ class Worker:
         self._tokenizing = ThreadPoolExecutor(1)
         self._scheduler: Scheduler | None = None
         self._tokenizer: Tokenizer | None = None
+        self._projector: Projector | None = None
 
     def run(self) -> None:
         llama.start()
@@ -50,7 +55,8 @@ class Worker:
         elif self._scheduler is None or self._tokenizer is None:
             emit(Failed("No model is loaded."))
         elif isinstance(request, Tokenize):
-            encode = functools.partial(self._tokenizer.encode, request)
+            count = functools.partial(count_cells, self._projector)
+            encode = functools.partial(self._tokenizer.encode, request, count)
             self._tokenizing.submit(_answer, encode, emit)
         elif isinstance(request, Spell):
             _answer(functools.partial(self._tokenizer.spell, request), emit)
@@ -77,7 +83,15 @@ class Worker:
         header = read_gguf(request.model.path)
         model = llama.Model(request, report, sentencepiece=is_sentencepiece(header))
         self._tokenizer = Tokenizer(model.vocab, header)
-        self._scheduler = Scheduler(model, self._tokenizer, request)
+        notes = []
+        if request.model.projector:
+            from app.engine import mtmd
+
+            try:
+                self._projector = mtmd.Projector(request.model.projector, model, request)
+            except UserError as error:
+                notes.append(f"{error} The model reads text only. Choose another projector for it.")
+        self._scheduler = Scheduler(model, self._tokenizer, request, self._projector)
         context = self._scheduler.context
         layers = header.number("block_count") + 1  # llama.cpp counts the output as a layer
         return Loaded(
@@ -89,6 +103,8 @@ class Worker:
             vocabulary=self._tokenizer.vocabulary,
             template=header.text("tokenizer.chat_template") or None,
             has_encoder=model.has_encoder,
+            notes=tuple(notes),
+            sees=self._projector is not None,
         )
 
 

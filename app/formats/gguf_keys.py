@@ -9,3 +9,6 @@ STRIPS_RIGHT = "lorikeet.tokenizer.rstrip_token_ids"
 # Where SentencePiece text gets a leading space: "first" (at the prompt's start), "always" (after
 # each special token too), "never", or "legacy" (always, even before another space).
 SPACE_PREFIX = "lorikeet.tokenizer.space_prefix"
+# "awq" or "gptq", for a model imported from such a checkpoint; and what its user should know.
+ORIGIN = "lorikeet.origin.method"
+ORIGIN_NOTES = "lorikeet.origin.notes"

@@ -37,7 +37,7 @@ def read_safetensors(path: Path) -> dict[str, StoredTensor]:
 
 def _read(path: Path, start: int, shape: tuple[int, ...], dtype: str, rows: slice) -> np.ndarray:
     # Not mapped: pages of a file that stays mapped would count as our memory.
-    storage, width = np.dtype(STORAGE[dtype]), math.prod(shape[1:])
+    storage, width = np.dtype("<i4" if dtype == "I32" else STORAGE[dtype]), math.prod(shape[1:])
     count = (rows.stop - rows.start) * width
     values = np.fromfile(path, storage, count, offset=start + rows.start * width * storage.itemsize)
     if values.size != count:

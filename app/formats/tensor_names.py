@@ -10,6 +10,8 @@ TABLES = (EMBEDDING, HEAD)
 # From a checkpoint's model_type to llama.cpp's architecture.
 ARCHITECTURES = {
     "qwen2": "qwen2",
+    "qwen2_vl": "qwen2vl",
+    "qwen2_5_vl": "qwen2vl",
     "qwen3": "qwen3",
     "llama": "llama",
     "mistral": "llama",
@@ -18,7 +20,7 @@ ARCHITECTURES = {
     "gemma3_text": "gemma3",
     "phi3": "phi3",
 }
-FAMILIES = "qwen2, qwen3, llama, Mistral, Gemma and Phi-3"
+FAMILIES = "qwen2, Qwen2-VL, qwen3, llama, Mistral, Gemma and Phi-3"
 
 _TOP_MODULES = {"model.embed_tokens": EMBEDDING, "model.norm": "output_norm", "lm_head": HEAD}
 _LAYER_MODULES = {
@@ -64,7 +66,7 @@ def is_loaded(architecture: str, name: str) -> bool:
     if part == "weight":
         return module != HEAD or architecture not in ("gemma", "gemma2")
     if module == HEAD:
-        return architecture == "qwen2"
+        return architecture in ("qwen2", "qwen2vl")
     if module.endswith(("attn_q", "attn_k", "attn_v", "attn_qkv")):
         return True
     return architecture == "llama" and module.startswith("blk.") and not module.endswith("_norm")

@@ -44,7 +44,7 @@ class StoredTensor:
 
 def widened(stored: np.ndarray) -> np.ndarray:
     """Turn values read as one of STORAGE into floats. A bfloat16 is the top half of a float32."""
-    if stored.dtype.kind == "f":
+    if stored.dtype.kind != "u":
         return stored
     bits = stored.astype(np.uint32)
     bits <<= 16

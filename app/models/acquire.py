@@ -1,26 +1,28 @@
 """Getting from a source to a GGUF on disk: as it is, downloaded, converted or quantized."""
 
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from app.engine.client import quantize
 from app.errors import UserError
-from app.files import check_room, find_file, read_json, scratch_folder
+from app.files import check_room, find_file, read_json
 from app.formats import tokenizer_files
-from app.formats.gguf_file import SHARD_NAME, has_gguf_magic, read_gguf_set, shard_names
+from app.formats.gguf_file import SHARD_NAME, has_gguf_magic, read_gguf, read_gguf_set
 from app.formats.safetensors_file import read_safetensors
-from app.models import checkpoint, names, quants
-from app.models.checkpoint_config import read_layout
-from app.models.facts import facts_of
-from app.models.sources import HubSource
+from app.models import checkpoint, checkpoint_packing, checkpoint_vision, contents, names, quants
+from app.models.download_queue import Download, DownloadQueue
+from app.models.facts import facts_of, is_projector
+from app.models.projectors import projector_beside
+from app.models.repository import RemoteFile, Repository
+from app.models.sources import cached_if_offline
 from app.progress import Progress
 from app.wording import some_of
 
-if TYPE_CHECKING:
-    from app.models.hub import RemoteFile, Repository
-
-_CHECKPOINT_FILES = ("config.json", checkpoint.INDEX, "tokenizer.model", *tokenizer_files.NAMES)
+_CHECKPOINT_FILES = (
+    *("config.json", checkpoint.INDEX, "tokenizer.model", *tokenizer_files.NAMES),
+    *(*checkpoint_packing.OLD_CONFIGS, *checkpoint_vision.FILES),
+)
 _MADE = "model.gguf"
 
 
@@ -28,6 +30,7 @@ _MADE = "model.gguf"
 class Acquired:
     path: Path
     name: str
+    projector: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -35,26 +38,22 @@ class Acquisition:
     """Whatever has to be written goes into `folder`."""
 
     folder: Path
-    downloads: Path
     quant: str | None
     progress: Progress
 
-    def acquire(self, source: Path | HubSource) -> Acquired:
-        if isinstance(source, HubSource):
-            return self._from_hub(source)
+    def from_disk(self, source: Path) -> Acquired:
         if source.is_dir():
             return self._from_folder(source)
         if source.suffix.lower() in (".safetensors", ".json") and not has_gguf_magic(source):
             if source.suffix.lower() == ".safetensors":
                 read_safetensors(source)  # A damaged file is the better thing to report.
             return self._from_checkpoint(source.parent, names.folder_name(source.parent))
-        return self._from_gguf(source)
+        return self._from_gguf(_model_of(source) if is_projector(read_gguf(source)) else source)
 
     def _from_folder(self, folder: Path) -> Acquired:
         present = sorted(path.name for path in folder.iterdir())
-        if _is_checkpoint(present) or not _ggufs(present):
+        if contents.is_checkpoint(present) or not (found := contents.ggufs(present)):
             return self._from_checkpoint(folder, names.folder_name(folder))
-        found = _ggufs(present)
         wanted = [name for name in found if quants.in_file_name(name) == self.quant] or found
         if len(wanted) > 1:
             raise UserError(f"{folder.name} holds several models: {some_of(wanted)}. Choose one.")
@@ -62,9 +61,9 @@ class Acquisition:
 
     def _from_gguf(self, path: Path) -> Acquired:
         model = read_gguf_set(path)
-        has, name = facts_of(model).quantization.lower(), _stem(path.name)
+        has, name = facts_of(model).quantization.lower(), name_of(path)
         if self.quant in (None, has):
-            return Acquired(model.files[0], name)
+            return Acquired(model.files[0], name, projector_beside(model))
         if has not in quants.UNQUANTIZED:
             raise UserError(
                 f"{path.name} is already quantized ({has.upper()}), and quantizing twice loses too "
@@ -73,90 +72,101 @@ class Acquisition:
         file_type = quants.file_type(quants.checked(self.quant or ""))
         check_room(self.folder, sum(tensor.size for tensor in model.tensors.values()) * 6 // 10)
         quantize(model.files[0], self.folder / _MADE, file_type, self.progress)
-        return Acquired(
-            self.folder / _MADE, f"{quants.without_quant(name).strip('-._')}-{self.quant}"
-        )
+        name = f"{quants.without_quant(name).strip('-._')}-{self.quant}"
+        return Acquired(self.folder / _MADE, name, projector_beside(model))
 
     def _from_checkpoint(self, folder: Path, name: str) -> Acquired:
-        _check_holds_model([path.name for path in folder.iterdir()], name)
-        quant = self.quant and quants.checked(self.quant)
-        checkpoint.import_checkpoint(folder, self.folder / _MADE, name, quant, self.progress)
-        return Acquired(self.folder / _MADE, name)
+        contents.check_holds_model([path.name for path in folder.iterdir()], name)
+        quant, made = self.quant and quants.checked(self.quant), self.folder / _MADE
+        checkpoint.import_checkpoint(folder, made, name, quant, self.progress)
+        projector = checkpoint.projector_path(made)
+        return Acquired(made, name, projector if projector.exists() else None)
 
-    def _from_hub(self, source: HubSource) -> Acquired:
-        from app.models.hub import open_repository  # Slow to import, and seldom needed.
-
-        self.progress.report(f"Looking up {source.repo}")
-        repository = open_repository(source)
-        self.progress.check()
+    def from_hub(self, queue: DownloadQueue, download: Download) -> Acquired:
+        source = download.source
+        if cached := cached_if_offline(source):
+            by_quant = contents.by_quant(path.name for path in cached.glob("*"))
+            quant = self.quant or (quants.for_download(list(by_quant)) if by_quant else "")
+            return self.from_disk(cached / by_quant.get(quant, ""))
+        repository = queue.repository(download, self.progress)
         folder = repository.folder_of(source)
-        files = repository.within(folder)
-        inside = [f.path for f in repository.files if not folder or f.path.startswith(f"{folder}/")]
         chosen = source.path if source.path.lower().endswith(".gguf") else None
-        chosen = chosen or self._choose_gguf(_ggufs(inside), _is_checkpoint(list(files)), source)
-        if chosen is None:
-            return self._from_hub_checkpoint(repository, files)
-        everything = {file.path: file for file in repository.files}
-        if missing := [path for path in shard_names(chosen) if path not in everything]:
-            raise UserError(f"{source.repo} is missing {some_of(missing)}, so it cannot be used.")
-        shards = [everything[path] for path in shard_names(chosen)]
-        self._download(repository, shards, self.folder)
-        return Acquired(self.folder / shards[0].name, _stem(shards[0].name))
+        if (chosen := chosen or self._choose_gguf(repository, folder)) is None:
+            return self._from_hub_checkpoint(queue, download, repository, repository.within(folder))
+        shards, projector = contents.files_of(repository, chosen)
+        if not contents.ggufs([chosen]):
+            raise UserError(
+                f"{shards[0].name} is only a part of a model. Add {source.repo} itself."
+            )
+        files = queue.fetch(
+            download, repository, [*shards, *filter(None, [projector])], self.progress
+        )
+        facts_of(read_gguf_set(files[0]))
+        placed = [_linked(file, self.folder / file.name) for file in files]
+        return Acquired(
+            placed[0], name_of(Path(source.repo, chosen)), placed[-1] if projector else None
+        )
 
-    def _choose_gguf(self, paths: list[str], has_checkpoint: bool, source: HubSource) -> str | None:
-        by_quant = {quants.in_file_name(path) or path: path for path in reversed(paths)}
-        if paths and not self.quant:
+    def _choose_gguf(self, repository: Repository, folder: str) -> str | None:
+        by_quant = contents.by_quant(repository.below(folder))
+        if by_quant and not self.quant:
             return by_quant[quants.for_download(list(by_quant))]
-        if self.quant in by_quant or has_checkpoint or not paths:
+        if (
+            self.quant in by_quant
+            or contents.is_checkpoint(repository.within(folder))
+            or not by_quant
+        ):
             return by_quant.get(self.quant or "")
         raise UserError(
-            f"{source.repo} has no {self.quant} file. Choose from {', '.join(sorted(by_quant))}."
+            f"{repository.id} has no {self.quant} file. Choose from {', '.join(sorted(by_quant))}."
         )
 
     def _from_hub_checkpoint(
-        self, repository: "Repository", files: dict[str, "RemoteFile"]
+        self,
+        queue: DownloadQueue,
+        download: Download,
+        repository: Repository,
+        files: dict[str, RemoteFile],
     ) -> Acquired:
-        name = repository.id.rpartition("/")[2]
-        _check_holds_model(list(files), repository.id)
+        contents.check_holds_model(files, repository.id)
         if self.quant:
             quants.checked(self.quant)
-        with scratch_folder(self.downloads) as folder:
-            # The small files come first, so that a refusal does not wait for gigabytes.
-            self._download(repository, [files[n] for n in _CHECKPOINT_FILES if n in files], folder)
-            read_layout(read_json(folder / "config.json"))
-            weights = checkpoint.weight_names(find_file(folder, checkpoint.INDEX), list(files))
-            self._download(repository, [files[weight] for weight in weights], folder)
-            return self._from_checkpoint(folder, name)
-
-    def _download(self, repository: "Repository", files: list["RemoteFile"], folder: Path) -> None:
-        from app.models.download import download
-
-        download(repository, files, folder, self.downloads, self.progress)
+        # The small files come first, so that a refusal does not wait for gigabytes.
+        small = [file for name, file in files.items() if name.lower() in _CHECKPOINT_FILES]
+        folder = queue.fetch(download, repository, small, self.progress)[0].parent
+        config = read_json(find_file(folder, "config.json") or folder / "config.json")
+        checkpoint.check_importable(config, folder)
+        weights = checkpoint.weight_names(find_file(folder, checkpoint.INDEX), list(files))
+        everything = [*small, *(files[weight] for weight in weights)]
+        queue.fetch(download, repository, everything, self.progress, checkpoint.room_to_import)
+        return self._from_checkpoint(folder, repository.id.rpartition("/")[2])
 
 
-def _is_checkpoint(present: list[str]) -> bool:
-    lower = [name.lower() for name in present]
-    has_weights = any(n.endswith(".safetensors") and not n.startswith("adapter") for n in lower)
-    return "config.json" in lower and has_weights
+def _linked(file: Path, target: Path) -> Path:
+    """Where the disk allows, the download keeps its file until the model is in the library."""
+    try:
+        target.hardlink_to(file)
+    except OSError:
+        shutil.move(file, target)
+    return target
 
 
-def _check_holds_model(present: list[str], place: str) -> None:
-    lower = [name.lower() for name in present]
-    if "adapter_config.json" in lower and not _is_checkpoint(present):
-        raise UserError(f"{place} holds an adapter, not a model. Add it as an adapter.")
-    if "config.json" not in lower:
-        raise UserError(
-            f"{place} holds no model: neither a .gguf file, nor a checkpoint with its config.json."
-        )
+def _model_of(projector: Path) -> Path:
+    """A projector stands for the one model beside it that it belongs to. Alone, it is refused."""
+    beside = contents.ggufs(path.name for path in projector.parent.iterdir())
+    models = [projector.with_name(name) for name in beside]
+    return models[0] if len(models) == 1 and _has_projector(models[0]) else projector
 
 
-def _ggufs(paths: list[str]) -> list[str]:
-    """Return the models among some files, each split set by its first file."""
-    found = (p for p in paths if p.lower().endswith(".gguf") and "mmproj" not in p.lower())
-    present = {shard_names(path)[0]: path for path in sorted(found, reverse=True)}
-    return sorted(present.values())
+def _has_projector(model: Path) -> bool:
+    try:
+        return projector_beside(read_gguf_set(model)) is not None
+    except UserError:
+        return False
 
 
-def _stem(file_name: str) -> str:
-    shard = SHARD_NAME.fullmatch(file_name)
-    return shard["stem"] if shard else Path(file_name).stem
+def name_of(path: Path) -> str:
+    """Some programs call every file model.gguf, and name its folder."""
+    shard = SHARD_NAME.fullmatch(path.name)
+    stem = shard["stem"] if shard else path.stem
+    return names.folder_name(path.parent) if stem.lower() == "model" else stem

@@ -1,14 +1,21 @@
 """Importing a safetensors checkpoint as a GGUF, a few rows at a time."""
 
 import math
-from collections.abc import Iterator
+import statistics
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gguf import GGML_QUANT_VERSION, GGMLQuantizationType
 
 from app.engine.client import quantize
 from app.errors import UserError
 from app.files import check_room, find_file, read_json
+from app.formats import gguf_keys
 from app.formats.gguf_writer import BF16, F16, F32, TensorPlan, write_gguf
+from app.formats.packed_weights import PackedWeight, Packing, Weight, with_packed_weights
 from app.formats.safetensors_file import read_safetensors
 from app.formats.tensor_names import (
     EMBEDDING,
@@ -20,9 +27,11 @@ from app.formats.tensor_names import (
     is_loaded,
     norm_offset,
 )
-from app.formats.tensors import FLOAT_TYPES, Floats, StoredTensor
+from app.formats.tensors import FLOAT_TYPES, StoredTensor
 from app.models import quants
 from app.models.checkpoint_config import Layout, read_layout
+from app.models.checkpoint_packing import import_notes, kind_for, read_packing
+from app.models.checkpoint_vision import TOWER, read_tower, tower_plans
 from app.models.checkpoint_vocab import vocabulary_metadata
 from app.progress import Progress
 from app.wording import some_of
@@ -53,38 +62,97 @@ def weight_names(index: Path | None, present: list[str]) -> list[str]:
     return names
 
 
+def check_importable(config: dict[str, Any], folder: Path | None = None) -> Packing | None:
+    """Refuse what the small files alone rule out. Return how the weights are packed."""
+    read_tower(config, read_layout(config).shapes[EMBEDDING][1], folder)
+    return read_packing(config, folder)
+
+
+def room_to_import(size: int) -> int:
+    """Return the disk space that importing a checkpoint of this size may take at its height."""
+    return int(size * 1.55)
+
+
+def projector_path(target: Path) -> Path:
+    return target.with_name(f"mmproj-{target.name}")
+
+
 def import_checkpoint(
     folder: Path, target: Path, name: str, quant: str | None, progress: Progress
 ) -> None:
-    """Write `target`, and scratch files beside it."""
+    """Write `target`, a vision model's projector at `projector_path`, and scratch files beside."""
     progress.report("Reading the checkpoint")
     config = read_json(find_file(folder, "config.json") or folder / "config.json")
-    layout = read_layout(config)
+    packing, layout = check_importable(config, folder), read_layout(config)
     files = weight_names(find_file(folder, INDEX), [path.name for path in folder.iterdir()])
     stored = {key: t for file in files for key, t in read_safetensors(folder / file).items()}
-    tensors = _matched(stored, layout)
+    weights, sight = with_packed_weights(stored, packing), []
+    if tower := read_tower(config, layout.shapes[EMBEDDING][1], folder):
+        visual = {TOWER.sub("", n): weights.pop(n) for n in list(weights) if TOWER.match(n)}
+        sight = tower_plans(tower, visual, as_f32=quant == "f32")
+    tensors = _matched(weights, layout)
+    config = config | (config.get("text_config") or {}) if tower else config
     metadata = layout.metadata | vocabulary_metadata(folder, config, layout.shapes[EMBEDDING][0])
+    metadata |= {"general.type": "model", "general.name": name}
 
-    quant = quant or quants.for_import(sum(math.prod(t.shape) for t in tensors.values()))
-    # On the way to a quantized file the weights keep their own type, so they are rounded once.
-    own_type = tensors["blk.0.ffn_down.weight"].dtype.lower()
-    storage = quant if quant in _KINDS else own_type if own_type in _KINDS else "f32"
-    plans = [_plan(key, tensor, layout, storage) for key, tensor in tensors.items()]
+    parameters = sum(math.prod(tensor.shape) for tensor in tensors.values())
+    packed = [tensor for tensor in tensors.values() if isinstance(tensor, PackedWeight)]
+    if packing:
+        metadata |= _origin(name, packing, import_notes(packing, packed, quant, parameters))
+    quant = quant or (None if packed else quants.for_import(parameters))
+    plans = []
+    for key, tensor in tensors.items():
+        progress.check()
+        plans.append(_plan(key, tensor, layout, _kind(tensor, quant, parameters), exact=not quant))
     if layout.rope_factors is not None:
         plans.append(TensorPlan.of("rope_freqs.weight", layout.rope_factors))
-    size = sum(plan.size for plan in plans)
-    check_room(target.parent, size if quant == storage else int(size * 1.55))
+    size = sum(plan.size for plan in (*plans, *sight))
+    check_room(target.parent, size if quant in (None, *_KINDS) else room_to_import(size))
+    _write(target, layout.architecture, metadata, plans, quant, progress)
+    if tower:
+        about = tower.metadata | {"general.name": name}
+        write_gguf(projector_path(target), "clip", about, sight, progress, "Converting the tower")
 
-    metadata |= {"general.type": "model", "general.name": name}
-    metadata["general.file_type"] = quants.file_type(storage)
-    whole = target if quant == storage else target.with_suffix(".unquantized")
-    write_gguf(whole, layout.architecture, metadata, plans, progress, "Converting")
-    if whole != target:
+
+def _origin(name: str, packing: Packing, notes: list[str]) -> dict[str, Any]:
+    metadata: dict[str, Any] = {gguf_keys.ORIGIN: packing.method}
+    if packing.method == "awq" and "awq" not in name.lower():
+        metadata["general.name"] = f"{name}-AWQ"  # It is not the model that it was made from.
+    return metadata | ({gguf_keys.ORIGIN_NOTES: notes} if notes else {})
+
+
+def _kind(tensor: Weight, quant: str | None, parameters: int) -> GGMLQuantizationType:
+    """On the way to a quantized file a weight keeps its own type, so that it is rounded once."""
+    if len(tensor.shape) != 2:
+        return F32
+    if quant in _KINDS:
+        return _KINDS[quant]
+    if isinstance(tensor, PackedWeight):
+        return F16 if quant else kind_for(tensor, parameters)
+    return _KINDS.get(tensor.dtype.lower(), F32)
+
+
+def _write(
+    target: Path,
+    architecture: str,
+    metadata: dict[str, Any],
+    plans: list[TensorPlan],
+    quant: str | None,
+    progress: Progress,
+) -> None:
+    inner = [plan.kind for plan in plans if plan.name.startswith("blk.") and len(plan.shape) == 2]
+    usual = statistics.mode(inner).name.lower()
+    whole = target if quant in (None, *_KINDS) else target.with_suffix(".unquantized")
+    metadata = metadata | {"general.file_type": quants.file_type(usual)}
+    if whole == target and usual not in _KINDS:
+        metadata["general.quantization_version"] = GGML_QUANT_VERSION
+    write_gguf(whole, architecture, metadata, plans, progress, "Converting")
+    if quant and whole != target:
         quantize(whole, target, quants.file_type(quant), progress)
         whole.unlink()
 
 
-def _matched(stored: dict[str, StoredTensor], layout: Layout) -> dict[str, StoredTensor]:
+def _matched(stored: dict[str, Weight], layout: Layout) -> dict[str, Weight]:
     """Rename the tensors, and check that they are exactly those that the config calls for."""
     if layout.layers > len(stored):
         raise UserError("This checkpoint is missing most of its weights. Download the rest of it.")
@@ -95,7 +163,7 @@ def _matched(stored: dict[str, StoredTensor], layout: Layout) -> dict[str, Store
     for name, tensor in stored.items():
         if name.endswith("rotary_emb.inv_freq"):
             continue  # A table that follows from the config.
-        path, _, part = name.rpartition(".")
+        path, _, part = name.replace("model.language_model.", "model.").rpartition(".")
         module = in_architecture(layout.architecture, gguf_module(path) or "")
         if module not in expected or part not in ("weight", "bias"):
             raise UserError(
@@ -103,12 +171,15 @@ def _matched(stored: dict[str, StoredTensor], layout: Layout) -> dict[str, Store
                 "Add a GGUF of this model instead."
             )
         shape = expected[module] if part == "weight" else expected[module][:1]
-        if tensor.shape != shape or tensor.dtype not in FLOAT_TYPES:
+        dtype = tensor.dtype if isinstance(tensor, StoredTensor) else "packed"
+        if tensor.shape != shape or dtype not in (*FLOAT_TYPES, "packed"):
             raise UserError(
-                f"{name} is {tensor.dtype} {list(tensor.shape)}, where config.json calls for "
+                f"{name} is {dtype} {list(tensor.shape)}, where config.json calls for "
                 f"floating-point {list(shape)}. The files do not belong together, or are quantized."
             )
-        tensors[f"{module}.{part}"] = tensor
+        # GPTQ's tools give every layer a bias, of zeros where the model has none.
+        if part == "weight" or is_loaded(layout.architecture, f"{module}.bias") or _any(tensor):
+            tensors[f"{module}.{part}"] = tensor
     if layout.tied:
         del expected[HEAD]
         _drop_copied_head(tensors)
@@ -125,24 +196,33 @@ def _matched(stored: dict[str, StoredTensor], layout: Layout) -> dict[str, Store
     return tensors
 
 
-def _drop_copied_head(tensors: dict[str, StoredTensor]) -> None:
+def _any(tensor: Weight) -> bool:
+    return any(chunk.any() for chunk in tensor.chunks())
+
+
+def _drop_copied_head(tensors: dict[str, Weight]) -> None:
     """Like transformers, tie the head to the embedding unless the two were saved different."""
     head, table = tensors.get(f"{HEAD}.weight"), tensors.get(f"{EMBEDDING}.weight")
-    if head and table:
+    if isinstance(head, StoredTensor) and isinstance(table, StoredTensor):
         pairs = zip(head.chunks(), table.chunks(), strict=True)
         if all((left == right).all() for left, right in pairs):
             del tensors[f"{HEAD}.weight"]
 
 
-def _plan(name: str, tensor: StoredTensor, layout: Layout, storage: str) -> TensorPlan:
-    kind = _KINDS[storage] if len(tensor.shape) == 2 else F32
-    module = name.rpartition(".")[0]
+def _plan(
+    name: str, tensor: Weight, layout: Layout, kind: GGMLQuantizationType, *, exact: bool
+) -> TensorPlan:
+    module, chunks = name.rpartition(".")[0], tensor.chunks
+    if exact and isinstance(tensor, PackedWeight) and tensor.exact_kind:
+        chunks = tensor.blocks
     if offset := norm_offset(layout.architecture, module):
-        return TensorPlan(name, tensor.shape, kind, lambda: [tensor.rows() + offset])
+        return TensorPlan(name, tensor.shape, kind, lambda: (rows + offset for rows in chunks()))
     if has_interleaved_rows(layout.architecture, module):
-        return TensorPlan(name, tensor.shape, kind, partial(_interleaved, tensor, layout.head_size))
-    return TensorPlan(name, tensor.shape, kind, tensor.chunks)
+        return TensorPlan(name, tensor.shape, kind, partial(_interleaved, chunks, layout.head_size))
+    return TensorPlan(name, tensor.shape, kind, chunks)
 
 
-def _interleaved(tensor: StoredTensor, head_size: int) -> Iterator[Floats]:
-    return (interleave_rows(chunk, head_size) for chunk in tensor.chunks(head_size))
+def _interleaved(
+    chunks: Callable[[int], Iterator[np.ndarray]], head_size: int
+) -> Iterator[np.ndarray]:
+    return (interleave_rows(chunk, head_size) for chunk in chunks(head_size))

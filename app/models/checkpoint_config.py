@@ -13,9 +13,12 @@ from app.formats.tensors import Floats
 _USE_A_GGUF = "Add a GGUF of this model instead."
 _GEMMA = {"max_position_embeddings": 8192, "head_dim": 256, "tie_word_embeddings": True}
 _GEMMA_2 = _GEMMA | {"sliding_window": 4096, "query_pre_attn_scalar": 256}
+_QWEN_VL = {"max_position_embeddings": 32768, "rope_theta": 1e6, "rms_norm_eps": 1e-5}
 # What transformers assumes where config.json is silent.
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen2": {"max_position_embeddings": 32768},
+    "qwen2_vl": _QWEN_VL,
+    "qwen2_5_vl": _QWEN_VL,
     "qwen3": {"max_position_embeddings": 32768, "head_dim": 128},
     "llama": {"max_position_embeddings": 2048},
     "mistral": {"max_position_embeddings": 131072},
@@ -45,12 +48,9 @@ def read_layout(config: dict[str, Any]) -> Layout:
             f"This checkpoint's architecture is {kind}, and Lorikeet imports "
             f"{', '.join(ARCHITECTURES)}. {_USE_A_GGUF}"
         )
-    if packing := config.get("quantization_config"):
-        method = packing.get("quant_method", "unnamed") if isinstance(packing, dict) else packing
-        raise UserError(
-            f"This checkpoint is already quantized ({method}), and Lorikeet imports only "
-            f"unquantized weights. {_USE_A_GGUF}"
-        )
+    if ARCHITECTURES[kind] == "qwen2vl" and isinstance(config.get("text_config"), dict):
+        tied = config.get("tie_word_embeddings") or config["text_config"].get("tie_word_embeddings")
+        config = config | config["text_config"] | {"tie_word_embeddings": tied}
     usual = ("gelu_pytorch_tanh", "gelu") if kind.startswith("gemma") else ("silu", "swish")
     activation = config.get("hidden_activation") or config.get("hidden_act") or usual[0]
     if activation not in usual:
@@ -78,6 +78,8 @@ def _layout(kind: str, config: dict[str, Any]) -> Layout:
     kv_heads, head_size = count("num_key_value_heads", heads), count("head_dim", width // heads)
     context = count("max_position_embeddings")
     rope, factors = _rope(config, head_size, context)
+    if ARCHITECTURES[kind] == "qwen2vl":
+        rope |= _rope_sections(config, head_size)
     # llama.cpp attends to everything in these architectures, which is right only within the window.
     if kind in ("mistral", "phi3") or config.get("use_sliding_window"):
         context = min(context, int(config.get("sliding_window", 4096) or context))
@@ -155,6 +157,7 @@ def _rope(
     base = float(rope.get("rope_theta") or 10000)
     metadata: dict[str, Any] = {"rope.freq_base": base}
     method = rope.get("rope_type") or rope.get("type") or "default"
+    method = "default" if method == "mrope" else method
     unusual = [key for key in ("attention_factor", "mscale", "mscale_all_dim") if rope.get(key)]
     usual = {"partial_rotary_factor": 1, "beta_fast": 32, "beta_slow": 1, "truncate": True}
     unusual += [key for key, value in usual.items() if rope.get(key) not in (None, value)]
@@ -168,6 +171,15 @@ def _rope(
         original = int(rope.get("original_max_position_embeddings") or context)
         metadata["rope.scaling.original_context_length"] = original
     return metadata, _llama3_factors(rope, base, head_size) if method == "llama3" else None
+
+
+def _rope_sections(config: dict[str, Any], head_size: int) -> dict[str, Any]:
+    """Say how many of a head's pairs turn with time, with height and with width."""
+    rope = (config.get("rope_parameters") or {}) | (config.get("rope_scaling") or {})
+    sections = [int(count) for count in rope.get("mrope_section", (16, 24, 24))]
+    if len(sections) != 3 or min(sections) < 0 or 2 * sum(sections) != head_size:
+        raise ValueError(f"mrope_section is {sections}")
+    return {"rope.dimension_sections": [*sections, 0]}
 
 
 def _llama3_factors(rope: dict[str, Any], base: float, head_size: int) -> Floats:

@@ -7,6 +7,7 @@ from pathlib import Path
 from pydantic import BaseModel, ConfigDict
 
 from app.errors import UserError
+from app.formats import gguf_keys
 from app.formats.gguf_file import Gguf
 from app.models import quants
 
@@ -23,10 +24,19 @@ class ModelFacts(BaseModel):
     quantization: str
     parameters: int
     context_length: int
+    content: str = ""  # a digest of the header and of bytes from all through the file
+    origin: str = ""  # "awq" or "gptq", if it was made from such a checkpoint
+    notes: list[str] = []  # what importing it did to its weights
 
     @property
     def size(self) -> int:
         return sum(size for size, _ in self.stamps)
+
+    def describes_same_model(self, other: "ModelFacts") -> bool:
+        """Unlike the fingerprint, this outlasts copying the file."""
+        if self.content and other.content:
+            return self.content == other.content
+        return (self.size, self.own_name) == (other.size, other.own_name)
 
 
 def stamp(path: Path) -> tuple[int, int]:
@@ -37,22 +47,30 @@ def stamp(path: Path) -> tuple[int, int]:
 def facts_of(model: Gguf) -> ModelFacts:
     _check_is_language_model(model)
     stamps = [stamp(file) for file in model.files]
+    content = _content(model, stamps)
     return ModelFacts(
-        fingerprint=_fingerprint(model, stamps),
+        fingerprint=hashlib.sha256(f"{stamps}{content}".encode()).hexdigest(),
+        content=content,
         stamps=stamps,
         own_name=model.text("general.name"),
         architecture=model.architecture,
         quantization=quants.name_of(model.metadata.get("general.file_type")),
         parameters=sum(math.prod(tensor.shape) for tensor in model.tensors.values()),
         context_length=model.number("context_length"),
+        origin=model.text(gguf_keys.ORIGIN),
+        notes=list(map(str, model.array(gguf_keys.ORIGIN_NOTES))),
     )
+
+
+def is_projector(file: Gguf) -> bool:
+    return file.architecture == "clip" or file.text("general.type") == "mmproj"
 
 
 def _check_is_language_model(model: Gguf) -> None:
     name = model.files[0].name
     if model.text("general.type") == "adapter":
         raise UserError(f"{name} is an adapter, not a model. Add it as an adapter.")
-    if model.architecture == "clip" or model.text("general.type") == "mmproj":
+    if is_projector(model):
         raise UserError(f"{name} is a vision projector, not a model. Add the model beside it.")
     if not model.tensors or not model.architecture or "tokenizer.ggml.tokens" not in model.metadata:
         raise UserError(f"{name} lacks weights or a vocabulary, so it is not a language model.")
@@ -60,9 +78,9 @@ def _check_is_language_model(model: Gguf) -> None:
         raise UserError(f"{name} is an embedding or diffusion model. Choose a chat model.")
 
 
-def _fingerprint(model: Gguf, stamps: list[tuple[int, int]]) -> str:
+def _content(model: Gguf, stamps: list[tuple[int, int]]) -> str:
     """Identify the content without reading gigabytes of it."""
-    digest = hashlib.sha256(repr(stamps).encode())
+    digest = hashlib.sha256()
     for path, (size, _) in zip(model.files, stamps, strict=True):
         with path.open("rb") as file:
             digest.update(file.read(model.header_size if path == model.files[0] else 0))

@@ -1,107 +1,84 @@
-"""Asking the Hugging Face hub what a repository holds, and saying why when it will not answer."""
+"""Looking a repository up on the Hugging Face hub."""
 
-import contextlib
-from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import PurePosixPath
+import re
+from dataclasses import replace
+from functools import partial
+from typing import Any
+from urllib.parse import quote
 
 import httpx2
-from huggingface_hub import HfApi, RepoFile, constants, errors
+from huggingface_hub import HfApi, errors, get_hf_file_metadata, get_session, hf_hub_url
+from huggingface_hub.utils import hf_raise_for_status  # type: ignore[attr-defined]
 
-from app.errors import UserError
+from app.models.hub_requests import TIMEOUT, explained, headers_for, listing, patiently
+from app.models.repository import RemoteFile, Repository
 from app.models.sources import HubSource
+from app.models.token import own_token
+from app.progress import Progress
 
-_LISTING_TIMEOUT = 20
-# Otherwise the library makes a request of its own, and reports on the program that it runs in.
-constants.HF_HUB_DISABLE_TELEMETRY = True
-
-
-@dataclass(frozen=True)
-class RemoteFile:
-    path: str
-    size: int | None
-    sha256: str | None
-
-    @property
-    def name(self) -> str:
-        return PurePosixPath(self.path).name
-
-    @property
-    def folder(self) -> str:
-        return self.path.rpartition("/")[0]
+_LARGEST_IN_GIT = 10 << 20  # The hub keeps any larger file elsewhere, and git holds a pointer.
 
 
-@dataclass(frozen=True)
-class Repository:
-    """A repository at one commit, so that its files cannot change under a download."""
-
-    id: str
-    commit: str
-    files: list[RemoteFile]
-
-    def folder_of(self, source: HubSource) -> str:
-        """Return the folder that a source points at, or that holds the file it points at."""
-        for file in self.files:
-            if file.path == source.path:
-                return file.folder
-        if source.path and not any(f.path.startswith(f"{source.path}/") for f in self.files):
-            raise UserError(f"{self.id} has no file or folder {source.path}. Check the address.")
-        return source.path
-
-    def within(self, folder: str) -> dict[str, RemoteFile]:
-        return {file.name: file for file in self.files if file.folder == folder}
-
-
-def open_repository(source: HubSource) -> Repository:
-    api = HfApi()
+def open_repository(source: HubSource, progress: Progress, commit: str | None = None) -> Repository:
+    progress.report(f"Looking up {source.repo}")
+    revision = commit or source.revision
     with explained(source.repo):
-        info = api.model_info(source.repo, revision=source.revision, timeout=_LISTING_TIMEOUT)
-        commit = info.sha or source.revision or "main"
-        files = [
-            RemoteFile(entry.path, entry.size, entry.lfs.sha256 if entry.lfs else None)
-            for entry in api.list_repo_tree(source.repo, recursive=True, revision=commit)
-            if isinstance(entry, RepoFile)
-        ]
-    return Repository(source.repo, commit, files)
+        ask = partial(HfApi(token=own_token()).model_info, revision=revision, timeout=TIMEOUT)
+        info = patiently(lambda: ask(source.repo), progress)
+        commit = commit or info.sha or revision or "main"
+        route = f"models/{source.repo}/tree/{quote(commit, safe='')}"
+        entries = listing(route, {"recursive": True}, progress)
+        files = [_file(entry) for entry in entries if entry.get("type") == "file"]
+        weights = info.safetensors.total if info.safetensors else 0
+        parameters = int((info.gguf or {}).get("total") or weights or 0)
+        tags = tuple(map(str, info.tags or ()))
+    return Repository(source.repo, commit, files, tags, bool(info.gated), parameters)
 
 
-@contextlib.contextmanager
-def explained(repo: str) -> Iterator[None]:
-    """Turn each way in which talking to the hub fails into its own sentence."""
+def _file(entry: dict[str, Any]) -> RemoteFile:
+    large = entry.get("lfs") or {}
+    size = large.get("size", entry.get("size"))
+    size = size if isinstance(size, int) and size > 0 else None
+    in_git = not (large or entry.get("xetHash")) and 0 < (size or 0) <= _LARGEST_IN_GIT
+    git_id = _checksum(entry.get("oid"), 40) if in_git else None
+    return RemoteFile(str(entry["path"]), size, _checksum(large.get("oid"), 64), git_id)
+
+
+def _checksum(text: object, digits: int) -> str | None:
+    """A mirror that does not know one leaves it out, or gives zeros."""
+    match = re.fullmatch(rf"(?:sha256:)?(?!0+$)([0-9a-f]{{{digits}}})", str(text).lower())
+    return match[1] if match else None
+
+
+def address_of(repository: Repository, file: RemoteFile) -> str:
+    return hf_hub_url(repository.id, file.path, revision=repository.commit)
+
+
+def measured(repository: Repository, file: RemoteFile, progress: Progress) -> RemoteFile:
+    """Ask about a file whose size the listing left out. The answer may lack it too."""
+    if file.size:
+        return file
+    ask = partial(get_hf_file_metadata, address_of(repository, file), token=own_token())
     try:
-        yield
-    except errors.OfflineModeIsEnabled as error:
-        raise UserError(
-            f"Offline mode is on (HF_HUB_OFFLINE), so {repo} cannot be fetched. "
-            "Turn it off, or add a file from disk."
-        ) from error
-    except errors.HFValidationError as error:
-        raise UserError(f"{repo} is not a hub id. One looks like owner/repository.") from error
-    except errors.HfHubHTTPError as error:
-        raise UserError(_refusal(repo, error)) from error
-    except httpx2.HTTPError as error:
-        raise UserError(
-            f"{httpx2.URL(constants.ENDPOINT).host} could not be reached, so you may be offline. "
-            "Check your network connection and proxy, or add a file from disk."
-        ) from error
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(
-            "The hub's address answered with something other than a repository. "
-            "A proxy or a network's sign-in page may be in the way."
-        ) from error
+        about = patiently(ask, progress)
+    except (errors.HfHubHTTPError, httpx2.HTTPError):
+        return file  # Fetching the file will say what is wrong, if anything is.
+    return replace(file, size=about.size or None, sha256=file.sha256 or _checksum(about.etag, 64))
 
 
-def _refusal(repo: str, error: errors.HfHubHTTPError) -> str:
-    status = error.response.status_code
-    token = "set HF_TOKEN to a token of yours that may read it"
-    if isinstance(error, errors.GatedRepoError):
-        return f"{repo} is gated. Accept its terms on its Hugging Face page, and {token}."
-    if isinstance(error, errors.RevisionNotFoundError):
-        return f"{repo} has no such revision. Check the address."
-    if isinstance(error, errors.RepositoryNotFoundError) or status == 404:
-        return f"{repo} was not found on disk or on the hub. Check its name. If private, {token}."
-    if status == 401:
-        return f"The hub did not accept your sign-in for {repo} (401). Check or unset HF_TOKEN."
-    if status == 403:
-        return f"The hub or a proxy refused access to {repo} (403). If it is private, {token}."
-    return f"The hub could not serve {repo} just now ({status}). Try again in a few minutes."
+def read_start(repository: Repository, file: RemoteFile, most: int, progress: Progress) -> bytes:
+    url = address_of(repository, file)
+
+    def get() -> bytes:
+        data = b""
+        with get_session().stream("GET", url, headers=headers_for(url), timeout=TIMEOUT) as answer:
+            if answer.is_error:
+                answer.read()
+                hf_raise_for_status(answer)
+            for chunk in answer.iter_bytes():
+                if len(data := data + chunk) >= most:
+                    break
+        return data[:most]
+
+    with explained(repository.id):
+        return patiently(get, progress)

@@ -1,6 +1,6 @@
 """The models that the user has added."""
 
-import shutil
+import contextlib
 import sqlite3
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,11 +8,13 @@ from pathlib import Path
 from app.database import Database, new_id
 from app.engine.voice import ModelFile
 from app.errors import UserError
-from app.files import remove_files, scratch_folder
-from app.formats.gguf_file import Gguf, read_gguf_set, shard_names
-from app.models import names, quants
-from app.models.acquire import Acquisition
+from app.files import remove_files, scratch_folder, size_or_zero
+from app.formats.gguf_file import Gguf, read_gguf, read_gguf_set, shard_names
+from app.models import names, projectors, quants
+from app.models.acquire import Acquired, Acquisition
+from app.models.download_queue import Download, DownloadQueue
 from app.models.facts import ModelFacts, facts_of, stamp
+from app.models.folder import ModelsFolder, remove_and_prune
 from app.models.sources import HubSource, parse_source
 from app.paths import Paths
 from app.progress import Progress
@@ -28,38 +30,65 @@ class Model:
     facts: ModelFacts
     template: str | None
     owned: bool  # whether we made the file, and so may delete it
+    projector: Path | None = None
+    owns_projector: bool = False
 
     @property
     def file(self) -> ModelFile:
-        return ModelFile(self.facts.fingerprint, self.path)
+        has_projector = self.projector and self.projector.is_file()
+        return ModelFile(
+            self.facts.fingerprint, self.path, self.projector if has_projector else None
+        )
+
+    @property
+    def shards(self) -> list[Path]:
+        return [self.path.with_name(name) for name in shard_names(self.path.name)]
+
+    @property
+    def files(self) -> list[Path]:
+        return [*self.shards, *filter(None, [self.projector])]
+
+    @property
+    def own_files(self) -> list[Path]:
+        return self.shards * self.owned + self.files[-1:] * self.owns_projector
+
+    @property
+    def is_missing(self) -> bool:
+        # A lone file may be named like a shard. This never raises, even on a disk that has gone.
+        return not all(map(size_or_zero, self.shards if self.facts.stamps[1:] else [self.path]))
+
+    @property
+    def disk_use(self) -> int:
+        return self.facts.size + (size_or_zero(self.projector) if self.projector else 0)
 
 
 class ModelLibrary:
     def __init__(self, database: Database, paths: Paths) -> None:
         self._database = database
         self._paths = paths
-        self._last_header: tuple[str, Gguf] | None = None
+        self._last_header: tuple[ModelFile, Gguf] | None = None
+        self._entries: dict[tuple[object, ...], Model] = {}
+        self.folder = ModelsFolder(database, paths)
+        self.downloads = DownloadQueue(self.folder)
 
     def all(self) -> list[Model]:
+        """No model's file is opened, and only the rows that have changed are parsed."""
         rows = self._database.rows("SELECT * FROM models ORDER BY name COLLATE NOCASE")
-        return [self._model(row) for row in rows]
+        folder, known = self.folder.path, self._entries
+        keyed = (((folder, *row), row) for row in rows)
+        entries = self._entries = {key: known.get(key) or _model(row, folder) for key, row in keyed}
+        return list(entries.values())
 
     def get(self, model_id: str | None) -> Model | None:
         rows = self._database.rows("SELECT * FROM models WHERE id = ?", model_id)
-        return self._model(rows[0]) if rows else None
+        return _model(rows[0], self.folder.path) if rows else None
 
     def named(self, name: str) -> Model:
         return names.find(name, self.all(), "model")
 
-    def _model(self, row: sqlite3.Row) -> Model:
-        path, facts = Path(row["path"]), ModelFacts.model_validate_json(row["facts"])
-        owned = not path.is_absolute()
-        path = self._paths.models / path
-        return Model(row["id"], row["name"], path, row["source"], facts, row["template"], owned)
-
     def add(
         self,
-        text: str | Path,
+        text: str | Path | HubSource,
         progress: Progress,
         name: str | None = None,
         quant: str | None = None,
@@ -73,44 +102,81 @@ class ModelLibrary:
         # A checkpoint on disk may have been trained further since, so it is imported anew.
         if isinstance(source, HubSource) or source.suffix.lower() == ".gguf":
             for model in known:
-                if model.source == origin and model.path.exists():
-                    return self.current(model)
-        if name is not None:
+                if model.source == origin and not model.is_missing:
+                    return self._with_projector(self.current(model))
+        if name is not None and not any(model.is_missing for model in known):
             names.check_free(name, self.all(), "model")
 
-        model_id = new_id()
-        with scratch_folder(self._paths.models) as scratch:
-            (work := scratch / model_id).mkdir()
-            got = Acquisition(work, self._paths.downloads, quant, progress).acquire(source)
-            if same_file := next((model for model in known if model.path == got.path), None):
-                return self.current(same_file)
-            facts = facts_of(read_gguf_set(got.path))
+        with contextlib.ExitStack() as stack:
+            if isinstance(source, HubSource):
+                download = Download(source=replace(source, quant=quant), kind="model", name=name)
+                stack.enter_context(self.downloads.working_on(download, progress))
+            if quant or not (isinstance(source, Path) and source.suffix.lower() == ".gguf"):
+                self.folder.check_present()
+            home = self.folder.path if self.folder.path.is_dir() else self.folder.usual
+            (work := stack.enter_context(scratch_folder(home)) / new_id()).mkdir()
+            acquisition = Acquisition(work, quant, progress)
+            if isinstance(source, HubSource):
+                got = acquisition.from_hub(self.downloads, download)
+            else:
+                got = acquisition.from_disk(source)
             progress.check()
-            owned = got.path.parent == work
-            with self._database.transaction():
-                if name is None:
-                    name = names.unused(got.name, self.all(), "model")
-                self._database.insert(
-                    "models",
-                    id=model_id,
-                    name=names.check_free(name, self.all(), "model"),
-                    path=f"{model_id}/{got.path.name}" if owned else str(got.path),
-                    source=origin,
-                    facts=facts.model_dump_json(),
-                )
-                if owned:
-                    work.rename(self._paths.models / model_id)
+            return self.enter(got, origin, name, work)
+
+    def enter(
+        self, got: Acquired, origin: str, name: str | None, work: Path | None = None
+    ) -> Model:
+        """Record a model's files. Those in the scratch folder `work` become ours."""
+        known = [m for m in self.all() if name is None or names.same(m.name, name)]
+        if same_file := next((model for model in known if model.path == got.path), None):
+            return self._with_projector(self.current(same_file))
+        facts = facts_of(read_gguf_set(got.path))
+        # A model that went missing comes back as itself, so that its conversations go on.
+        lost = next(
+            (m for m in known if m.facts.describes_same_model(facts) and m.is_missing), None
+        )
+
+        def stored(path: Path) -> str:
+            return f"{path.parent.name}/{path.name}" if path.parent == work else str(path)
+
+        columns = {
+            "path": stored(got.path),
+            "projector": got.projector and stored(got.projector),
+            "source": origin,
+            "facts": facts.model_dump_json(),
+        }
+        with self._database.transaction():
+            if lost:
+                name = lost.name
+                if lost.file.projector and not got.projector:
+                    del columns["projector"]
+                self._database.update("models", lost.id, **columns)
+            else:
+                name = names.unused(got.name, self.all(), "model") if name is None else name
+                name = names.check_free(name, self.all(), "model")
+                self._database.insert("models", id=new_id(), name=name, **columns)
+            if work and got.path.parent == work:
+                if work.parent.parent != self.folder.path:
+                    raise UserError("The models folder was moved meanwhile. Add the model again.")
+                work.rename(self.folder.path / work.name)
+        if lost:
+            self._release(lost)
         return self.named(name)
+
+    def _with_projector(self, model: Model) -> Model:
+        """Take up a projector that has been put beside a model since it was added."""
+        if model.file.projector or not (found := projectors.projector_beside(self.header(model))):
+            return model
+        return self.set_projector(model, found)
 
     def current(self, model: Model) -> Model:
         """Return the entry as its file is now, or say what has become of the file."""
-        if not model.path.is_file():
+        if not size_or_zero(model.path):
             raise UserError(
-                f"The file of {model.name} is no longer at {model.path}. "
-                "Put it back, or remove the model and add it again."
+                f"The file of {model.name} is no longer at {model.path}. Put it back, or say where "
+                "it is: in the library, or with `lorikeet model relocate`."
             )
-        files = [model.path.with_name(name) for name in shard_names(model.path.name)]
-        if [stamp(file) for file in files if file.exists()] == model.facts.stamps:
+        if [stamp(file) for file in model.shards if file.exists()] == model.facts.stamps:
             return model
         facts = facts_of(read_gguf_set(model.path))
         self._database.update("models", model.id, facts=facts.model_dump_json())
@@ -118,21 +184,84 @@ class ModelLibrary:
         return replace(model, facts=facts)
 
     def header(self, model: Model) -> Gguf:
-        last = self._last_header
-        if last is None or last[0] != model.facts.fingerprint:
-            last = self._last_header = (model.facts.fingerprint, read_gguf_set(model.path))
+        last, key = (
+            self._last_header,
+            ModelFile(f"{model.facts.fingerprint}{model.path}", model.path),
+        )
+        if last is None or last[0] != key:
+            last = self._last_header = (key, read_gguf_set(model.path))
         return last[1]
 
     def set_template(self, model: Model, template: str | None) -> None:
         self._database.update("models", model.id, template=template)
 
+    def set_projector(self, model: Model, path: Path | None) -> Model:
+        if path != model.projector:
+            if path:
+                projectors.check_pair(self.header(self.current(model)), read_gguf(path))
+            self._database.update("models", model.id, projector=path and str(path))
+            self._delete_unused(model)
+        return self.named(model.name)
+
+    def relocate(self, model: Model, path: Path) -> Model:
+        """Point an entry at its file's new place, or at the folder that holds it."""
+        header = read_gguf_set(path / model.path.name if path.is_dir() else path)
+        if not model.facts.describes_same_model(facts := facts_of(header)):
+            raise UserError(
+                f"{header.files[0].name} is not the file that {model.name} had. "
+                "Choose that one, or add this as a new model."
+            )
+        if header.files[0] != model.path:
+            if not model.is_missing and header.files[0].samefile(model.path) and model.owned:
+                return model  # A link to our own file must not outlive it.
+            found = (
+                {} if model.file.projector else {"projector": projectors.projector_beside(header)}
+            )
+            columns = {name: str(file) for name, file in found.items() if file}
+            columns |= {"path": str(header.files[0]), "facts": facts.model_dump_json()}
+            self._database.update("models", model.id, **columns)
+            self._release(model)
+        return self.named(model.name)
+
+    def move_folder(self, target: Path | None, progress: Progress) -> None:
+        """Move what we downloaded or made, and nothing else. None is the usual folder."""
+        with contextlib.ExitStack() as stack:
+            for download in self.downloads.all():
+                stack.enter_context(self.downloads.held(download))
+            models = self.all()
+            ours = {file for model in models for file in model.own_files}
+            borrowed = {f for model in models for f in model.files if f not in model.own_files}
+            files = [*sorted(ours), *self.folder.downloads.rglob("*")]
+            self.folder.move(target or self.folder.usual, files, borrowed, progress)
+
     def remove(self, model: Model) -> None:
-        """Forget a model. Its file is deleted only if we made it and no other entry uses it."""
+        """Forget a model. A file is deleted only if we made it and no other entry uses it."""
         self._database.rows("DELETE FROM models WHERE id = ?", model.id)
-        if model.owned and all(other.path != model.path for other in self.all()):
-            shutil.rmtree(model.path.parent, ignore_errors=True)
-        self._forget_caches(model)
+        self._release(model)
+
+    def _release(self, was: Model) -> None:
+        self._delete_unused(was)
+        if all(other.facts.fingerprint != was.facts.fingerprint for other in self.all()):
+            self._forget_caches(was)
+
+    def _delete_unused(self, was: Model) -> None:
+        if was.own_files:
+            in_use = {file.resolve() for model in self.all() for file in model.files}
+            unused = [file for file in was.own_files if file.resolve() not in in_use]
+            remove_and_prune(unused, self.folder.path)
 
     def _forget_caches(self, model: Model) -> None:
         for folder in (self._paths.engine_adapters, self._paths.derived_models):
             remove_files(folder.glob(f"*-{model.facts.fingerprint[:16]}.*"))
+
+
+def _model(row: sqlite3.Row, folder: Path) -> Model:
+    path, projector = Path(row["path"]), Path(row["projector"]) if row["projector"] else None
+    return Model(
+        **{column: row[column] for column in ("id", "name", "source", "template")},
+        path=folder / path,
+        facts=ModelFacts.model_validate_json(row["facts"]),
+        owned=not path.is_absolute(),
+        projector=projector and folder / projector,
+        owns_projector=projector is not None and not projector.is_absolute(),
+    )

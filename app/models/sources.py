@@ -1,5 +1,6 @@
 """Telling what a user meant by a source: a path, a hub id or a pasted hub address."""
 
+import contextlib
 import os
 import re
 from dataclasses import dataclass
@@ -24,17 +25,38 @@ class HubSource:
     revision: str | None = None
     path: str = ""  # a file or folder inside the repository
 
+    @property
+    def text(self) -> str:
+        return f"{self}:{self.quant}" if self.quant else str(self)
+
     def __str__(self) -> str:
         place = "/".join(filter(None, (self.repo, self.path)))
         return place + (f"@{self.revision}" if self.revision else "")
 
 
-def parse_source(text: str | Path) -> Path | HubSource:
+def is_address(text: str) -> bool:
+    return bool(re.match(r"https?://", text, re.IGNORECASE)) or text.split("/")[0] in _HUB_HOSTS
+
+
+def hub_source(text: str, *, even_if_on_disk: bool = False) -> HubSource | None:
+    """Return the place on the hub that a text names, if it names one."""
+    if even_if_on_disk and not is_address(text) and (match := _HUB_ID.fullmatch(text)):
+        return HubSource(match["repo"], match["quant"])
+    try:
+        source = parse_source(text)
+    except (UserError, OSError, ValueError):
+        return None
+    return source if isinstance(source, HubSource) else None
+
+
+def parse_source(text: str | Path | HubSource) -> Path | HubSource:
+    if isinstance(text, HubSource):
+        return text
     if isinstance(text, str) and not os.path.exists(text):  # noqa: PTH110 - never raises
         text = text.strip().strip("\"'")  # "Copy as path" on Windows adds the quotes.
         if not text:
             raise UserError("Give a file, a folder, or a hub id such as owner/repository.")
-        if re.match(r"https?://", text, re.IGNORECASE) or text.split("/")[0] in _HUB_HOSTS:
+        if is_address(text):
             return _parse_address(text)
         match = _HUB_ID.fullmatch(text)
         if match and not Path(text).exists() and not text.lower().endswith(_FILE_SUFFIXES):
@@ -73,3 +95,17 @@ def _parse_address(text: str) -> HubSource:
         revision = None if parts[3] == "main" else parts[3]
         return HubSource(match["repo"], None, revision, "/".join(parts[4:]))
     return HubSource(match["repo"], match["quant"])
+
+
+def cached_if_offline(source: HubSource) -> Path | None:
+    """In offline mode huggingface_hub answers from its cache, and so do we."""
+    from huggingface_hub import constants  # Slow to import, and seldom needed.
+
+    if not constants.is_offline_mode():
+        return None
+    cache = Path(constants.HF_HUB_CACHE, f"models--{source.repo.replace('/', '--')}")
+    revision = source.revision or "main"
+    with contextlib.suppress(OSError, ValueError):
+        revision = (cache / "refs" / revision).read_text(encoding="utf-8").strip()
+    place = cache / "snapshots" / revision / source.path
+    return place if os.path.exists(place) and ".." not in place.parts else None  # noqa: PTH110

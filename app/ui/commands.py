@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 from PySide6.QtGui import QAction, QKeySequence
 
 from app.chat.records import Conversation, Message
+from app.models.download_queue import Kind
 from app.ui import conversation_menu
 from app.ui.dialogs import AddDialog, TextDialog, pick
 from app.ui.language import tr
-from app.ui.state.library import Kind
 
 if TYPE_CHECKING:
     from app.ui.window import Window
@@ -216,6 +216,7 @@ class Commands:
             Command(tr("Command palette…"), window.open_palette, "Ctrl+K"),
             Command(tr("Search conversations"), window.focus_search, _Key.Find),
             Command(tr("Library"), partial(window.show_page, "library"), "Ctrl+L"),
+            Command(tr("Browse and download"), partial(window.show_page, "browse"), "Ctrl+D"),
             Command(tr("Evaluate"), partial(window.show_page, "evaluate"), "Ctrl+E"),
             Command(tr("Show or hide the sidebar"), window.toggle_sidebar, "Ctrl+B"),
             None,

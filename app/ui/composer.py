@@ -3,12 +3,14 @@
 from functools import partial
 from pathlib import Path
 
-from PySide6.QtCore import QEvent, QMimeData, QObject
+from PySide6.QtCore import QEvent, QMimeData, QObject, Qt
 from PySide6.QtWidgets import QFrame, QGridLayout, QWidget
 
 from app.chat.store import title_from
+from app.models.sources import is_address
 from app.ui.chips import attachment_chip
 from app.ui.dialogs import pick_files
+from app.ui.drops import picture_in
 from app.ui.editor import Editor
 from app.ui.language import tr
 from app.ui.state.draft import DraftState
@@ -26,12 +28,15 @@ class _MessageEditor(Editor):
         self.setPlaceholderText(tr("Message…"))
 
     def canInsertFromMimeData(self, source: QMimeData) -> bool:
-        return source.hasUrls() or super().canInsertFromMimeData(source)
+        return source.hasUrls() or source.hasImage() or super().canInsertFromMimeData(source)
 
     def insertFromMimeData(self, source: QMimeData) -> None:
         if files := [url.toLocalFile() for url in source.urls() if url.isLocalFile()]:
             for file in files:
                 self._draft.attach(Path(file))
+        # A spreadsheet offers a picture of its cells too. A browser gives an image's address.
+        elif (picture := picture_in(source)) and (not source.text() or is_address(source.text())):
+            self._draft.attach_picture(tr("Pasted image"), picture)
         elif len(source.text()) > _LONGEST_PASTE:
             self._draft.attach_text(tr("Pasted text"), source.text().replace("\r\n", "\n"))
         else:
@@ -91,7 +96,9 @@ class Composer(QFrame):
                     is_excerpt=False
                 )  # Its passages are not chosen yet.
             chip = attachment_chip(attachment, partial(self._draft.detach, index))
-            self._chips.addWidget(chip, *divmod(index, _CHIPS_PER_ROW))
+            self._chips.addWidget(
+                chip, *divmod(index, _CHIPS_PER_ROW), Qt.AlignmentFlag.AlignBottom
+            )
         self._refresh()
 
     def _refresh(self) -> None:

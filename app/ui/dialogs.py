@@ -5,11 +5,21 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from PySide6.QtCore import Qt
-from PySide6.QtWidgets import QCompleter, QDialog, QFileDialog, QLineEdit, QPlainTextEdit, QWidget
+from PySide6.QtGui import QPixmap
+from PySide6.QtWidgets import (
+    QCompleter,
+    QDialog,
+    QFileDialog,
+    QLabel,
+    QLineEdit,
+    QPlainTextEdit,
+    QWidget,
+)
 
+from app.models.download_queue import Kind
 from app.ui import theme
 from app.ui.language import tr
-from app.ui.state.library import Kind, LibraryState
+from app.ui.state.library import LibraryState
 from app.ui.widgets import STRETCH, Button, Item, column, copy_button, label, row
 
 ADD_WORDING = {"model": tr("Add model…"), "adapter": tr("Add adapter…")}
@@ -17,8 +27,8 @@ _WORDING = {
     "model": (
         tr("Add a model"),
         tr(
-            "A GGUF file, which is used where it is, or a safetensors checkpoint, which "
-            "is converted."
+            "A GGUF file, which is used where it is, or a safetensors checkpoint (plain, AWQ or "
+            "GPTQ), which is converted."
         ),
         "Qwen/Qwen2.5-1.5B-Instruct-GGUF:Q4_K_M",
     ),
@@ -132,6 +142,25 @@ class TextDialog(QDialog):
             column(label(title, "title"), top, self.text, buttons, spacing=10, margins=24)
         )
         self.resize(720, min(560, parent.window().height() - 40))
+
+
+class PictureDialog(QDialog):
+    def __init__(self, parent: QWidget, title: str, pixels: QPixmap) -> None:
+        super().__init__(parent.window())
+        self.setAttribute(Qt.WidgetAttribute.WA_DeleteOnClose)
+        self.setWindowTitle(title)
+        room = parent.window().size() * 0.7
+        pixels.setDevicePixelRatio(
+            max(1, pixels.width() / room.width(), pixels.height() / room.height())
+        )
+        (view := QLabel()).setPixmap(pixels)
+        about = tr(
+            "As the model is given it: {width} × {height}",
+            width=pixels.width(),
+            height=pixels.height(),
+        )
+        buttons = row(label(about, "muted"), STRETCH, Button(tr("Close"), self.accept, "primary"))
+        self.setLayout(column(row(STRETCH, view, STRETCH), buttons, spacing=12, margins=20))
 
 
 class AddDialog(_Dialog):

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from PySide6.QtCore import QMimeData
+from PySide6.QtGui import QImage, QPixmap
 
 from app.ui.state.workspace import Workspace
 
@@ -15,6 +16,15 @@ def sources_in(data: QMimeData) -> list[str]:
     """Return what was dropped, GGUFs first, since one may be the base of an adapter beside it."""
     found = [url.toLocalFile() if url.isLocalFile() else url.toString() for url in data.urls()]
     return sorted(found, key=lambda source: Path(source).suffix.lower() != ".gguf")
+
+
+def picture_in(data: QMimeData) -> QImage | None:
+    """Return an image that comes as pixels, as from a browser or a screenshot."""
+    if not data.hasImage() or any(url.isLocalFile() for url in data.urls()):
+        return None
+    pixels = data.imageData()
+    picture = pixels.toImage() if isinstance(pixels, QPixmap) else pixels
+    return picture if isinstance(picture, QImage) and not picture.isNull() else None
 
 
 def take_drop(

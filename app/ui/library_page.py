@@ -1,30 +1,30 @@
 """The library screen: the models and adapters, to add and remove."""
 
 from functools import partial
+from pathlib import Path
 
 from PySide6.QtGui import QShowEvent
 from PySide6.QtWidgets import QWidget
 
 from app.adapters.entry import Adapter
 from app.chat.voices import SavedVoice
+from app.models.download_queue import Kind
 from app.models.library import Model
-from app.ui.dialogs import ADD_WORDING, AddDialog, ConfirmDialog
-from app.ui.dropdown import Dropdown
+from app.ui.dialogs import ADD_WORDING, AddDialog, ConfirmDialog, pick
 from app.ui.language import tr, trn
+from app.ui.model_rows import FoundList, ModelList
 from app.ui.notice_area import NoticeArea
-from app.ui.state.library import Kind
 from app.ui.state.workspace import Workspace
-from app.ui.template_menu import template_entries
-from app.ui.voice_bar import adapter_summary, model_summary
+from app.ui.voice_bar import adapter_summary
 from app.ui.widgets import (
     STRETCH,
     Button,
-    Glyph,
     card_of,
     centred,
     clear,
     column,
     described,
+    entry_row,
     icon_button,
     label,
     panel,
@@ -41,8 +41,16 @@ class LibraryPage(QWidget):
         self._library, self._voice = workspace.library, workspace.voice
         self._preparer = workspace.core.preparer
         self._sections = column(spacing=22)
-        title = label(tr("Library"), "title")
-        content = column(title, self._sections, STRETCH, spacing=14, margins=(0, 26, 0, 18))
+        self._folder = workspace.core.models.folder
+        self.models = ModelList(workspace, self._confirm_remove)
+        browse = Button(tr("Browse…"), partial(workspace.page_wanted.emit, "browse"), icon="browse")
+        content = column(
+            label(tr("Library"), "title"),
+            column(self._heading("model", browse), self.models),
+            *(FoundList(workspace), self._sections, STRETCH),
+            spacing=18,
+            margins=(0, 26, 0, 18),
+        )
         bottom = column(NoticeArea(workspace), margins=(0, 0, 0, 14))
         self.setLayout(column(scrolling(centred(content)), centred(bottom), spacing=0))
         self._library.changed.connect(self._fill)
@@ -53,16 +61,16 @@ class LibraryPage(QWidget):
 
     def _fill(self) -> None:
         clear(self._sections)
-        models = [self._row(m, model_summary(m), self._templates(m)) for m in self._library.models]
-        adapters = [
-            self._row(a, adapter_summary(a), self._inspect(a)) for a in self._library.adapters
-        ]
-        self._sections.addWidget(self._section("model", models))
-        self._sections.addWidget(self._section("adapter", adapters))
+        self.models.fill()
+        adapters = [self._adapter_row(adapter) for adapter in self._library.adapters]
+        empty = label(tr("None yet. Drop one on this window."), "muted", centre=True)
+        card = card_of(adapters or [panel("", row(empty, margins=26))])
+        self._sections.addWidget(panel("", column(self._heading("adapter"), card)))
         if voices := [self._voice_row(saved) for saved in self._voice.saved]:
             self._sections.addWidget(
                 panel("", column(label(tr("Saved voices"), "heading"), card_of(voices)))
             )
+        storage = [self._folder_row()]
         if copies := self._preparer.derived_copies():
             size = size_text(sum(copy.stat().st_size for copy in copies))
             hint = tr(
@@ -74,7 +82,20 @@ class LibraryPage(QWidget):
             title = (
                 trn("{count} derived model", "{count} derived models", len(copies)) + f", {size}"
             )
-            self._sections.addWidget(card_of([described(title, hint, delete)]))
+            storage.append(described(title, hint, delete))
+        heading = label(tr("Storage"), "heading")
+        self._sections.addWidget(panel("", column(heading, card_of(storage))))
+
+    def _folder_row(self) -> QWidget:
+        def choose() -> None:
+            pick(self, tr("Move the models to"), lambda path: move(Path(path)), folder=True)
+
+        move, folder = self._library.move_models, self._folder.path
+        size = sum(model.facts.size for model in self._library.models if model.owned)
+        title = tr("Models folder") + (f", {size_text(size)}" if size else "")
+        is_usual = folder == self._folder.usual
+        back = [] if is_usual else [Button(tr("Move back"), partial(move, None))]
+        return described(title, str(folder), *back, Button(tr("Move…"), choose, icon="folder"))
 
     def _inspect(self, adapter: Adapter) -> QWidget:
         button = Button(tr("Inspect"), partial(self._library.page_wanted.emit, adapter.id))
@@ -101,39 +122,22 @@ class LibraryPage(QWidget):
             icon_button(tr("Remove {name}", name=saved.name), lambda: confirm().open(), "trash"),
         )
 
-    def _section(self, kind: Kind, rows: list[QWidget]) -> QWidget:
+    def _heading(self, kind: Kind, *buttons: QWidget) -> QWidget:
         add = Button(
             ADD_WORDING[kind], lambda: AddDialog(self._library, kind, self).open(), icon="plus"
         )
-        empty = label(tr("None yet. Drop one on this window."), "muted", centre=True)
-        card = card_of(rows or [panel("", row(empty, margins=26))])
-        return panel(
-            "",
-            column(
-                row(
-                    label(tr("Models") if kind == "model" else tr("Adapters"), "heading"),
-                    STRETCH,
-                    add,
-                ),
-                card,
-            ),
-        )
+        title = label(tr("Models") if kind == "model" else tr("Adapters"), "heading")
+        return panel("", row(title, STRETCH, *buttons, add))
 
-    def _row(self, entry: Model | Adapter, summary: str, *controls: QWidget) -> QWidget:
-        name = label(entry.name, "strong")
-        name.setToolTip(tooltip(entry.source))
-        text = column(name, label(summary, "small"), spacing=2)
-        glyph = Glyph("model" if isinstance(entry, Model) else "adapter", "accent", 22)
+    def _adapter_row(self, entry: Adapter) -> QWidget:
         remove = icon_button(
             tr("Remove {name}", name=entry.name), partial(self._confirm_remove, entry), "trash"
         )
-        layout = row(glyph, text, STRETCH, *controls, remove, spacing=14, margins=(16, 12, 14, 12))
-        return panel("", layout)
-
-    def _templates(self, model: Model) -> Dropdown:
-        dropdown, use = Dropdown(tr("Template"), 220), partial(self._library.set_template, model)
-        dropdown.fill(template_entries(self, model.template, tr("Its own"), use))
-        return dropdown
+        line = entry_row(
+            "adapter", entry.name, adapter_summary(entry), self._inspect(entry), remove
+        )
+        line.setToolTip(tooltip(entry.source))
+        return line
 
     def _confirm_remove(self, entry: Model | Adapter) -> None:
         if isinstance(entry, Adapter):

@@ -8,6 +8,7 @@ from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QFrame, QWidget
 
 from app.progress import Step
+from app.ui.download_list import DownloadList
 from app.ui.language import tr
 from app.ui.state.library import Chore
 from app.ui.state.notices import Notice, Remedy
@@ -61,12 +62,13 @@ class _ChoreBox(QFrame):
 
 
 class NoticeArea(QWidget):
-    def __init__(self, workspace: Workspace) -> None:
+    def __init__(self, workspace: Workspace, *, with_downloads: bool = True) -> None:
         super().__init__()
         self._notices, self._library = workspace.notices, workspace.library
         self._notice_boxes, self._chore_boxes = column(), column()
         self._chores: dict[Chore, _ChoreBox] = {}
-        self.setLayout(column(self._notice_boxes, self._chore_boxes))
+        downloads = [DownloadList(workspace, whole=False)] if with_downloads else []
+        self.setLayout(column(self._notice_boxes, self._chore_boxes, *downloads))
         self._notices.changed.connect(self._show_notices)
         self._library.chores_changed.connect(self._show_chores)
         self._show_notices()

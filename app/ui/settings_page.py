@@ -14,6 +14,7 @@ from app.ui.notice_area import NoticeArea
 from app.ui.sampling_fields import Rows, sampling_rows
 from app.ui.state.workspace import Workspace
 from app.ui.status_line import StatusLine
+from app.ui.token_field import TokenField
 from app.ui.widgets import card_of, centred, column, described, label, scrolling
 
 
@@ -71,6 +72,13 @@ class SettingsPage(QWidget):
         ):
             card = card_of([self._row(key, *parts) for key, parts in rows.items()])
             content.addLayout(column(10, label(title, "heading"), card))
+        hint = tr(
+            "For gated and private repositories. It is kept in the system's keyring. Without one, "
+            "HF_TOKEN or your `hf auth login` is used."
+        )
+        self.token = TokenField(workspace)
+        card = card_of([described(tr("Access token"), hint, self.token)])
+        content.addLayout(column(10, label(tr("Hugging Face"), "heading"), card))
         content.addStretch()
         bottom = column(NoticeArea(workspace), StatusLine(workspace), margins=(0, 0, 0, 10))
         self.setLayout(column(scrolling(centred(content)), centred(bottom), spacing=0))

@@ -9,7 +9,12 @@ from app.ui.language import tr
 from app.ui.state.workspace import Workspace
 from app.ui.widgets import STRETCH, Button, Glyph, column, label, row
 
-_PAGES = {"library": tr("Library"), "evaluate": tr("Evaluate"), "settings": tr("Settings")}
+_PAGES = {
+    "library": tr("Library"),
+    "browse": tr("Browse"),
+    "evaluate": tr("Evaluate"),
+    "settings": tr("Settings"),
+}
 
 
 class Sidebar(QFrame):

@@ -8,12 +8,13 @@ from PySide6.QtWidgets import QFrame
 from app.adapters import bases, summary
 from app.adapters.entry import Adapter
 from app.chat.records import VoiceChoice
+from app.models.download_queue import Kind
 from app.models.library import Model
 from app.ui.dialogs import ADD_WORDING, AddDialog
 from app.ui.dropdown import Dropdown, Entry
 from app.ui.fields import Strength
 from app.ui.language import tr
-from app.ui.state.library import Kind, LibraryState
+from app.ui.state.library import LibraryState
 from app.ui.state.workspace import Workspace
 from app.ui.widgets import STRETCH, Button, row
 from app.wording import size_text
@@ -22,7 +23,8 @@ from app.wording import size_text
 def model_summary(model: Model) -> str:
     facts = model.facts
     parts = [facts.architecture, facts.quantization, size_text(facts.size)]
-    return " · ".join(filter(None, parts)) if model.path.exists() else tr("Its file is missing")
+    parts += [tr("sees images")] if model.projector else []
+    return tr("Its file is missing") if model.is_missing else " · ".join(filter(None, parts))
 
 
 def adapter_summary(adapter: Adapter) -> str:

@@ -11,6 +11,7 @@ from app.errors import UserError
 from app.models.catalogue import Suggestion, read_catalogue, recommend
 from app.ui.dialogs import AddDialog
 from app.ui.language import tr
+from app.ui.model_rows import FoundList
 from app.ui.notice_area import NoticeArea
 from app.ui.state.notices import Notice
 from app.ui.state.workspace import Workspace
@@ -71,6 +72,9 @@ class WelcomePage(QWidget):
         own = Button(
             tr("Add your own model…"), lambda: AddDialog(library, "model", self).open(), "quiet"
         )
+        browse = Button(
+            tr("Browse Hugging Face…"), lambda: workspace.page_wanted.emit("browse"), "quiet"
+        )
         privacy = tr(
             "Models come from Hugging Face when you click. Your chats stay on this machine."
         )
@@ -87,12 +91,14 @@ class WelcomePage(QWidget):
             offers,
             NoticeArea(workspace),
             label(privacy, "small", wrap=True, centre=True),
-            row(STRETCH, own, STRETCH),
+            row(STRETCH, own, browse, STRETCH),
+            FoundList(workspace, 3),
             STRETCH,
             margins=(0, 20, 0, 20),
         )
         self.setLayout(column(scrolling(centred(content, 720))))
         library.chores_changed.connect(self._refresh)
+        library.downloads.changed.connect(self._refresh)
 
     def showEvent(self, event: QShowEvent) -> None:
         if not self._examined:
@@ -124,5 +130,6 @@ class WelcomePage(QWidget):
         self._library.add(self._suggestion.source, "model", self._suggestion.name)
 
     def _refresh(self) -> None:
+        is_downloading = any(entry.state == "running" for entry in self._library.downloads.rows)
         for offer in (self.recommended, self.tour):
-            offer.button.setEnabled(not self._library.chores)
+            offer.button.setEnabled(not (self._library.chores or is_downloading))

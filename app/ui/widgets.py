@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from PySide6.QtCore import QEvent, QPoint, QRectF, QSize, Qt, QTimer
-from PySide6.QtGui import QGuiApplication, QPainter, QPaintEvent
+from PySide6.QtGui import QGuiApplication, QIcon, QPainter, QPaintEvent
 from PySide6.QtWidgets import (
     QBoxLayout,
     QFrame,
@@ -80,6 +80,13 @@ def described(title: str, hint: str, *controls: QWidget) -> QFrame:
         STRETCH, label(title, "strong"), label(hint, "small", wrap=True), STRETCH, spacing=2
     )
     return panel("", row(text, 8, *controls, margins=(16, 12, 14, 12)))
+
+
+def entry_row(icon: str, name: str, about: str, *controls: Item) -> QFrame:
+    """Make a row for a card: a model or an adapter, and controls at the right."""
+    text = column(label(name, "strong"), label(about, "small"), spacing=2)
+    glyph = Glyph(icon, "danger" if icon == "alert" else "accent", 22)
+    return panel("", row(glyph, text, STRETCH, *controls, spacing=14, margins=(16, 12, 14, 12)))
 
 
 def centred(content: QLayout, width: int = COLUMN_WIDTH) -> QHBoxLayout:
@@ -188,8 +195,8 @@ class Button(QPushButton):
 
     def _ink(self) -> None:
         inks = {"primary": "on_accent", "round": "on_accent", "quiet": "muted"}
-        if self._icon:
-            self.setIcon(theme.icon(self._icon, inks.get(self.property("kind"), "text")))
+        ink = inks.get(self.property("kind"), "text")
+        self.setIcon(theme.icon(self._icon, ink) if self._icon else QIcon())
 
     def changeEvent(self, event: QEvent) -> None:
         if event.type() == QEvent.Type.StyleChange:

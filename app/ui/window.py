@@ -10,7 +10,7 @@ from PySide6.QtWidgets import QApplication, QMainWindow, QStackedWidget
 from app.ui import theme
 from app.ui.chat_page import ChatPage
 from app.ui.commands import Commands
-from app.ui.drops import sources_in, take_drop
+from app.ui.drops import picture_in, sources_in, take_drop
 from app.ui.language import tr
 from app.ui.sidebar import Sidebar
 from app.ui.state.workspace import Workspace
@@ -21,6 +21,7 @@ from app.ui.widgets import label, panel, row
 _PAGES = {
     "welcome": "welcome_page.WelcomePage",
     "library": "library_page.LibraryPage",
+    "browse": "browse_page.BrowsePage",
     "settings": "settings_page.SettingsPage",
     "compare": "compare_page.ComparePage",
     "evaluate": "eval_page.EvalPage",
@@ -43,7 +44,7 @@ class Window(QMainWindow):
         self._pages.addWidget(self.chat)
         self.setCentralWidget(panel("page", row(self.sidebar, self._pages, spacing=0)))
         self._drop_hint = label(
-            tr("Drop a model, an adapter, or a file to talk about"), "drop", centre=True
+            tr("Drop a model, an adapter, or a file or image to talk about"), "drop", centre=True
         )
         self._drop_hint.setParent(self)
         self._drop_hint.hide()
@@ -57,7 +58,7 @@ class Window(QMainWindow):
         self.chat.panel_toggled.connect(self._fit_sidebar)
         self.sidebar.page_wanted.connect(self.show_page)
         workspace.page_wanted.connect(self.show_page)
-        workspace.engine.settings_wanted.connect(lambda: self.show_page("settings"))
+        workspace.engine.page_wanted.connect(self.show_page)
         workspace.library.page_wanted.connect(self._inspect)
         workspace.compare.opened.connect(lambda: self.show_page("compare"))
         library, history = workspace.library, workspace.history
@@ -156,7 +157,7 @@ class Window(QMainWindow):
         super().changeEvent(event)
 
     def dragEnterEvent(self, event: QDragEnterEvent) -> None:
-        if sources_in(event.mimeData()):
+        if sources_in(event.mimeData()) or event.mimeData().hasImage():
             event.acceptProposedAction()
             self._drop_hint.setGeometry(self.centralWidget().geometry().adjusted(14, 14, -14, -14))
             self._drop_hint.show()
@@ -170,6 +171,10 @@ class Window(QMainWindow):
         # Never a move: a file manager would then delete the user's own files.
         event.setDropAction(Qt.DropAction.CopyAction)
         event.accept()
+        if picture := picture_in(event.mimeData()):
+            self.workspace.draft.attach_picture(tr("Dropped image"), picture)
+            self.show_page("chat")
+            return
         composer = self.chat.composer
         point = composer.mapFrom(self, event.position().toPoint())
         on_composer = composer.isVisible() and composer.rect().contains(point)

@@ -66,7 +66,7 @@ def test_word_paragraphs_tables_pages_and_tracked_changes(tmp_path):
         (lambda path: write_docx(path, "<w:p>"), "damaged Word"),
         (lambda path: write_docx(path, "<w:p>" * 5000 + "</w:p>" * 5000), "damaged Word"),
         (lambda path: path.write_bytes(b"\xd0\xcf\x11\xe0" + bytes(99)), "Save it as .docx"),
-        (lambda path: path.write_bytes(b"\x89PNG\r\n" + bytes(99)), "is a picture"),
+        (lambda path: path.write_bytes(b"\x89PNG\r\n" + bytes(99)), "Save it as JPEG"),
         (lambda path: path.write_bytes(bytes(range(1, 256)) + bytes(9)), "not a text file"),
         (lambda path: path.write_bytes(b""), "no text"),
         (lambda path: path.mkdir(), "not a file"),

@@ -3,16 +3,16 @@ import socket
 import pytest
 from huggingface_hub import constants
 
-from app.errors import Cancelled, UserError
+from app.errors import UserError
 from app.models import synthetic
 from app.progress import Progress
-from tests.support.models import edit_json, library_state
+from tests.support.models import edit_json, split
 
 
 @pytest.fixture
 def published(hub, gguf):
     files = {f"tiny-{q}.gguf": gguf("tiny", q).read_bytes() for q in ("f16", "q8_0", "q4_0")}
-    hub.repos["me/tiny-GGUF"] = files | {"mmproj-f16.gguf": b"no"}
+    hub.repos["me/tiny-GGUF"] = files | {"README.md": b"no"}
     return files
 
 
@@ -45,33 +45,19 @@ def test_a_checkpoint_is_judged_before_its_weights_are_fetched(core, hub, tmp_pa
         core.models.add("me/other", Progress())
     assert "model.safetensors" not in hub.fetched()
     assert core.models.add("me/good:q4_0", Progress()).facts.quantization == "Q4_0"
-    assert {path.suffix for path in core.paths.downloads.iterdir()} <= {".lock"}
+    assert not core.models.folder.downloads.exists()
 
 
-def test_a_cancelled_download_leaves_nothing(core, published):
-    progress = Progress(lambda step: step.done and progress.cancel())
-    with pytest.raises(Cancelled):
-        core.models.add("me/tiny-GGUF:f16", progress)
-    assert (library_state(core), list(core.paths.downloads.glob("*.part"))) == (([], [], []), [])
-
-
-def test_a_dropped_connection_is_resumed(core, hub, published):
-    hub.cut_after = 20_000
-    with pytest.raises(UserError, match="could not be reached"):
-        core.models.add("me/tiny-GGUF:f16", Progress())
-    hub.cut_after = None
-    model = core.models.add("me/tiny-GGUF:f16", Progress())
-    assert (model.path.read_bytes(), hub.requests[-1][1]) == (
-        published["tiny-f16.gguf"],
-        "bytes=60000-",
-    )
-
-
-def test_wrong_bytes_are_never_kept(core, hub, published):
-    hub.tamper = lambda name, data: data[:-1] + b"?"
-    with pytest.raises(UserError, match="checksum"):
-        core.models.add("me/tiny-GGUF", Progress())
-    assert (library_state(core), list(core.paths.downloads.glob("*.part"))) == (([], [], []), [])
+def test_every_shard_is_fetched_and_nothing_else(core, hub, gguf, tmp_path):
+    shards = split(gguf("tiny"), tmp_path / "m-f16")
+    hub.repos["me/m"] = {f"F16/{p.name}": p.read_bytes() for p in shards} | {"m-q8_0.gguf": b"no"}
+    model = core.models.add(f"me/m/F16/{shards[1].name}", Progress())
+    assert (hub.fetched(), len(model.files)) == ([f"F16/{p.name}" for p in shards], len(shards))
+    model.files[-1].unlink()
+    del hub.repos["me/m"][f"F16/{shards[1].name}"]
+    assert model.is_missing
+    with pytest.raises(UserError, match=f"missing F16/{shards[1].name}"):
+        core.models.add("me/m:f16", Progress())
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 import os
 import shutil
 
-import gguf as gguf_package
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -20,6 +19,7 @@ from tests.support.models import (
     edit_tensors,
     library_state,
     load_json,
+    split,
     tiny_adapter,
 )
 from tests.support.talking import ask, choice
@@ -92,18 +92,7 @@ def test_an_adapter_is_no_model(core, tiny, tmp_path):
 
 
 def test_a_split_gguf_is_one_entry_from_any_part(core, tiny, tmp_path):
-    reader = gguf_package.GGUFReader(tiny.path)
-    writer = gguf_package.GGUFWriter(tmp_path / "big.gguf", "qwen2", split_max_tensors=10)
-    for key, field in reader.fields.items():
-        if not key.startswith(("GGUF.", "general.architecture")):
-            writer.add_key_value(key, field.contents(), field.types[0])
-    for tensor in reader.tensors:
-        writer.add_tensor(tensor.name, np.array(tensor.data))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    first, second, third = sorted(tmp_path.glob("big-*"))
+    first, second, third = split(tiny.path, tmp_path / "big")
     model = core.models.add(second, Progress())
     assert (model.name, model.path, says(core, model)) == ("big", first, says(core, tiny))
     assert core.models.add(third, Progress()) == model
@@ -147,7 +136,7 @@ def _tensors(change):
 _SPLIT = {"type": "Split", "pattern": {"Regex": r"\w+"}, "behavior": "Isolated"}
 BAD_CHECKPOINTS = {
     "architecture is gpt2": _config(model_type="gpt2"),
-    r"quantized \(awq\)": _config(quantization_config={"quant_method": "awq"}),
+    r"quantized \(fp8\)": _config(quantization_config={"quant_method": "fp8"}),
     "longrope": _config(rope_scaling={"type": "longrope"}),
     "gelu": _config(hidden_act="gelu"),
     "do not belong together": _config(intermediate_size=256),

@@ -1,33 +1,53 @@
-"""A loopback stand-in for the three hub routes that we use."""
+"""A loopback stand-in for the hub, which can be made to misbehave.
+
+tests/models/test_stand_in.py has huggingface_hub itself use each of its routes.
+"""
 
 import hashlib
 import json
 import re
 import threading
+from collections import namedtuple
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote
+from urllib.parse import parse_qs, unquote, urlsplit
 
-COMMIT = "c0ffee" + "0" * 34
+Seen = namedtuple("Seen", "method path range token host")
 
 
 class StandInHub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.address = f"http://127.0.0.1:{self.server_port}"
-        self.repos = {}
-        self.requests = []  # (path, Range header)
+        self.repos, self.about = {}, {}  # files, and more fields for the API, by repository
+        self.commits = {}
+        self.requests = []
         self.answer = None  # (status, headers, body) to give to everything instead
+        self.mishaps = []  # (a part of a path, such an answer), each given once
         self.tamper = lambda name, data: data
-        self.cut_after = None  # drop the connection after this many bytes of a file
+        self.cut_after = None  # drop the connection after this many bytes of an answer
+        self.stall_at = None  # go silent at this offset in a file, until `go_on` is set
+        self.go_on = threading.Event()
+        self.is_down = False  # hang up on everything
+        self.ignores_range = self.hides_sizes = self.has_no_search = False
+        self.page_size = 1000
+        self.tokens = {}  # what each private or gated repository wants
+        self.elsewhere = None  # another stand-in, which serves the files and the later pages
 
     def publish(self, repo, folder, prefix=""):
         files = {prefix + p.name: p.read_bytes() for p in folder.iterdir() if p.is_file()}
         self.repos.setdefault(repo, {}).update(files)
 
+    def commit(self, repo):
+        files = dict(self.repos[repo])
+        commit = hashlib.sha1(repr([(n, hash(data)) for n, data in files.items()]).encode())
+        self.commits[commit.hexdigest()] = files
+        return commit.hexdigest()
+
+    def downloads(self):
+        return [seen for seen in self.requests if "/resolve/" in seen.path and seen.method == "GET"]
+
     def fetched(self):
-        return [
-            path.rpartition(f"{COMMIT}/")[2] for path, _ in self.requests if "/resolve/" in path
-        ]
+        return [seen.path.split("/", 5)[5] for seen in self.downloads()]
 
     def handle_error(self, request, client_address):
         """A client that cancels hangs up, which is no fault."""
@@ -37,6 +57,7 @@ class StandInHub(ThreadingHTTPServer):
         return self
 
     def __exit__(self, *_):
+        self.go_on.set()
         self.shutdown()
         self.server_close()
 
@@ -45,35 +66,95 @@ class _Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
 
-    def _send(self, status, headers, body, cut=None):
+    def _send(self, status, headers, body, cut=None, stall=None):
         self.send_response(status)
         for name, value in {"Content-Length": len(body), **headers}.items():
-            self.send_header(name, str(value))
+            if value is not None:
+                self.send_header(name, str(value))
         self.end_headers()
-        self.wfile.write(body[:cut])
+        if self.command == "GET":
+            self.wfile.write(body[:cut][:stall])
+            if stall is not None and stall < len(body):
+                self.server.go_on.wait(60)
+                self.wfile.write(body[:cut][stall:])
+
+    def _json(self, value, **headers):
+        self._send(200, {"Content-Type": "application/json"} | headers, json.dumps(value).encode())
 
     def do_GET(self):
-        hub, path = self.server, unquote(self.path.partition("?")[0])
-        hub.requests.append((path, self.headers["Range"]))
-        repo, rest = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(.*)", path).groups()
-        files = hub.repos.get(repo)
+        hub, url, token = self.server, urlsplit(self.path), self.headers["Authorization"]
+        path, self.query = unquote(url.path), parse_qs(url.query)
+        hub.requests.append(Seen(self.command, path, self.headers["Range"], token, url.netloc))
+        if hub.is_down:
+            return None
+        if mishap := next((mishap for mishap in hub.mishaps if mishap[0] in path), None):
+            hub.mishaps.remove(mishap)
+            return self._send(*mishap[1])
         if hub.answer:
-            self._send(*hub.answer)
-        elif files is None:
-            self._send(404, {"X-Error-Code": "RepoNotFound"}, b"{}")
-        elif rest.startswith("/resolve/"):
-            name = rest.split("/", 3)[3]
-            start = int(re.search(r"\d+", self.headers["Range"] or "0")[0])
-            self._send(
-                206 if start else 200, {}, hub.tamper(name, files[name])[start:], hub.cut_after
+            return self._send(*hub.answer)
+        if path == "/api/models":
+            return self._send(403, {}, b"") if hub.has_no_search else self._search()
+        repo, route, revision, name = re.fullmatch(
+            r"(?:/api/models)?/([^/]+/[^/]+)(?:/(\w+)/([^/]+)/?(.*))?", path, re.DOTALL
+        ).groups()
+        is_shut = repo in hub.tokens and token != f"Bearer {hub.tokens[repo]}"
+        is_gated = hub.about.get(repo, {}).get("gated")
+        if repo not in hub.repos or (is_shut and not is_gated):
+            return self._send(404 if token else 401, {"X-Error-Code": "RepoNotFound"}, b"{}")
+        commit = hub.commit(repo) if revision in (None, "main") else revision
+        if commit not in hub.commits:
+            return self._send(404, {"X-Error-Code": "RevisionNotFound"}, b"{}")
+        if route == "resolve" and is_shut:
+            return self._send(403 if token else 401, {"X-Error-Code": "GatedRepo"}, b"{}")
+        if route == "resolve":
+            return self._file(commit, name)
+        if route == "tree":
+            return self._page(
+                [_entry(*file, hub.hides_sizes) for file in hub.commits[commit].items()]
             )
-        else:
-            listing = [_entry(name, data) for name, data in files.items()]
-            body = listing if rest.startswith("/tree/") else {"id": repo, "sha": COMMIT}
-            self._send(200, {"Content-Type": "application/json"}, json.dumps(body).encode())
+        return self._json({"id": repo, "sha": commit} | hub.about.get(repo, {}))
+
+    do_HEAD = do_GET
+
+    def _search(self):
+        words, tags = (
+            self.query.get("search", [""])[0].lower().split(),
+            self.query.get("filter", []),
+        )
+        entries = [{"id": repo} | self.server.about.get(repo, {}) for repo in self.server.repos]
+        entries = [e for e in entries if all(word in e["id"].lower() for word in words)]
+        self._page([entry for entry in entries if set(tags) <= set(entry.get("tags", ()))])
+
+    def _page(self, entries):
+        hub, start = self.server, int(self.query.get("cursor", ["0"])[-1])
+        place = urlsplit(self.path)
+        following = f"{(hub.elsewhere or hub).address}{place.path}?{place.query}"
+        link = f'<{following}&cursor={start + hub.page_size}>; rel="next"'
+        is_last = start + hub.page_size >= len(entries)
+        self._json(entries[start : start + hub.page_size], Link=None if is_last else link)
+
+    def _file(self, commit, name):
+        hub = self.server
+        if (data := hub.commits[commit].get(name)) is None:
+            return self._send(404, {"X-Error-Code": "EntryNotFound"}, b"{}")
+        entry = _entry(name, data, False)
+        checksum = f'"{entry.get("lfs", entry)["oid"]}"'
+        if hub.elsewhere:
+            about = {"X-Repo-Commit": commit, "X-Linked-Etag": checksum, "X-Linked-Size": len(data)}
+            return self._send(302, about | {"Location": hub.elsewhere.address + self.path}, b"")
+        headers, data = {"X-Repo-Commit": commit, "ETag": checksum}, hub.tamper(name, data)
+        start = 0 if hub.ignores_range else int(re.search(r"\d+", self.headers["Range"] or "0")[0])
+        if start >= len(data) > 0:
+            return self._send(416, {"Content-Range": f"bytes */{len(data)}"}, b"")
+        headers["Content-Range"] = f"bytes {start}-{len(data) - 1}/{len(data)}" if start else None
+        stall = None if hub.stall_at is None else max(hub.stall_at - start, 0)
+        return self._send(206 if start else 200, headers, data[start:], hub.cut_after, stall)
 
 
-def _entry(name, data):
-    entry = {"type": "file", "path": name, "size": len(data), "oid": "0" * 40}
+def _entry(name, data, hides_sizes):
+    git_id = hashlib.sha1(b"blob %d\0%s" % (len(data), data)).hexdigest()
+    entry = {"type": "file", "path": name, "oid": git_id}
+    if hides_sizes:
+        return entry
     lfs = {"oid": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 134}
-    return entry if name.endswith(".json") else entry | {"lfs": lfs}
+    return entry | {"size": len(data)} | ({} if name.endswith((".json", ".md")) else {"lfs": lfs})

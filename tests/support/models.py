@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import gguf
 import ml_dtypes  # noqa: F401 - lets safetensors read bfloat16
 import numpy as np
 from safetensors.numpy import load_file, save_file
@@ -52,3 +53,19 @@ def library_state(core):
     folders = (core.paths.models, core.paths.adapters, core.paths.engine_adapters)
     folders += (core.paths.derived_models,)
     return core.models.all(), core.adapters.all(), sorted(p for f in folders for p in f.rglob("*"))
+
+
+def split(model, stem):
+    """Return the shards that the gguf package makes of a model."""
+    reader = gguf.GGUFReader(model)
+    writer = gguf.GGUFWriter(f"{stem}.gguf", "qwen2", split_max_tensors=10)
+    for key, field in reader.fields.items():
+        if not key.startswith(("GGUF.", "general.architecture")):
+            writer.add_key_value(key, field.contents(), field.types[0])
+    for tensor in reader.tensors:
+        writer.add_tensor(tensor.name, np.array(tensor.data))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return sorted(stem.parent.glob(f"{stem.name}-0*"))

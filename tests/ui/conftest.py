@@ -7,7 +7,7 @@ from app.ui import launch
 
 
 @pytest.fixture(autouse=True)
-def qt(display, qtbot):
+def qt(display, qtbot, elsewhere):
     """With qtbot in use, an exception in a slot or a warning from Qt fails the test."""
 
 

@@ -13,7 +13,7 @@ SPAIN = "What is the capital of Spain?"
 async def first_launch(user, twin):
     await user.sees("Qwen2.5")
     await user.photograph("welcome")
-    assert not user.workspace.core.paths.downloads.exists()
+    assert not user.workspace.core.models.folder.downloads.exists()
     await user.click("Take the tour")
     await user.sees("Downloading")
     text, voice = await user.last_reply(seconds=900)

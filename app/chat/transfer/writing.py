@@ -32,8 +32,16 @@ def _system(chat: Chat, branch: list[Message]) -> str:
     return next((voice.system for voice in written), chat.conversation.voice.system or "")
 
 
+def _content(message: Message) -> str | list[dict[str, object]]:
+    pictures = (attachment.picture for attachment in message.attachments if attachment.picture)
+    parts: list[dict[str, object]] = [
+        {"type": "image_url", "image_url": {"url": picture.address}} for picture in pictures
+    ]
+    return [*parts, {"type": "text", "text": message.for_model}] if parts else message.for_model
+
+
 def _training_line(chat: Chat, branch: list[Message]) -> str:
-    turns = [(m.role, m.for_model) for m in branch if m.for_model.strip()]
+    turns = [(m.role, _content(m)) for m in branch if m.attachments or m.content.strip()]
     while turns and turns[-1][0] != "assistant":
         turns.pop()  # There is nothing to learn from a message with no reply.
     if turns and turns[0][0] != "system" and (system := _system(chat, branch)):

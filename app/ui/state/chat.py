@@ -148,7 +148,7 @@ class ChatState(QObject):
     def send(self, message: str | Draft, **sampling: object) -> bool:
         """Return whether the message was taken. `sampling` overrides the saved settings."""
         draft = Draft(text=message) if isinstance(message, str) else message
-        if not draft.for_model.strip():
+        if draft.is_empty:
             return False
         if self.conversation_id is None:
             title = title_from(draft.text.strip() or draft.attachments[0].name)

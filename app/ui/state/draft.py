@@ -1,13 +1,17 @@
 """The message being written: its text, its attachments, and how much of the context it takes."""
 
 import asyncio
+import contextlib
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from PySide6.QtCore import QObject, QTimer, Signal
+from PySide6.QtCore import QBuffer, QObject, QTimer, Signal
+from PySide6.QtGui import QImage, QImageWriter
 
 from app.chat.core import Core
 from app.chat.meter import Meter, Reading
+from app.chat.pictures import has_picture, picture_from
 from app.chat.records import Attachment, Draft, Passage, VoiceChoice
 from app.errors import UserError
 from app.progress import Progress
@@ -105,11 +109,20 @@ class DraftState(QObject):
     def attach(self, path: Path) -> None:
         from app.chat.documents import read_document
 
+        self._attach(path.name, lambda progress: read_document(path, progress))
+
+    def attach_picture(self, name: str, picture: QImage) -> None:
+        def work(progress: Progress) -> Attachment:
+            (buffer := QBuffer()).open(QBuffer.OpenModeFlag.WriteOnly)
+            QImageWriter(buffer, b"png").write(picture)
+            return picture_from(bytes(buffer.data().data()), name)
+
+        self._attach(name, work)
+
+    def _attach(self, name: str, work: Callable[[Progress], Attachment]) -> None:
         async def read(owner: str | None) -> None:
             async with self._busy:
-                found = await self._library.work(
-                    lambda p: read_document(path, p), f"attach {path.name}"
-                )
+                found = await self._library.work(work, f"attach {name}")
                 if found and owner == self._owner:
                     self._put(self.draft.changed(attachments=(*self.draft.attachments, found)))
                 elif found:
@@ -132,7 +145,7 @@ class DraftState(QObject):
         attachments = self.draft.attachments
         longest = max((len(a.for_model) for a in attachments if not a.is_excerpt), default=0)
         chosen = (
-            a.changed(is_excerpt=True) if len(a.for_model) * 4 >= longest else a
+            a.changed(is_excerpt=True) if a.passages and len(a.for_model) * 4 >= longest else a
             for a in attachments
         )
         self._put(self.draft.changed(attachments=tuple(chosen)))
@@ -158,7 +171,7 @@ class DraftState(QObject):
     async def _check_and_send(self, owner: str | None, text: str) -> None:
         async with self._busy:
             draft, voice, progress = self.draft.changed(text=text), self._chat.voice, Progress()
-            if owner != self._owner or not self.draft.for_model.strip():
+            if owner != self._owner or self.draft.is_empty or not self._can_see():
                 return
             measured = await self._tasks.in_thread(lambda: self._measure(voice, None, draft))
             if measured is None:  # Counting takes the model's tokenizer.
@@ -170,8 +183,32 @@ class DraftState(QObject):
                 self._notices.put("unsent", Notice(text))
             elif measured[0].is_too_long:
                 self._show(*measured)
-            else:
+            elif self._can_see():
                 self._hand_over(measured[1])
+
+    def _can_see(self) -> bool:
+        """If the draft has an image that the voice cannot be shown, say so."""
+        speakers, reason = self._core.speakers, None
+        if has_picture(self.draft.attachments):
+            with contextlib.suppress(UserError, OSError):  # Sending says what else is wrong.
+                cast = speakers.cast(self._chat.voice, Progress(), follow=False)
+                running = self._core.engine.model
+                is_loaded = running and running.projector == cast.model.file.projector
+                reason = cast.blindness(self._engine.loaded if is_loaded else None)
+        if reason is None:
+            self._notices.put("sight", None)
+            return True
+        remedy = Remedy(tr("Remove the image"), self._detach_pictures)
+        text = tr("{reason} Choose another voice, or remove the image.", reason=reason)
+        shown = self._notices.shown.get("sight")
+        self._notices.put(
+            "sight", shown if shown and shown.text == text else Notice(text, True, remedy)
+        )
+        return False
+
+    def _detach_pictures(self) -> None:
+        kept = tuple(attachment for attachment in self.draft.attachments if not attachment.picture)
+        self._put(self.draft.changed(attachments=kept))
 
     def _load(self, voice: VoiceChoice, progress: Progress) -> None:
         settings = self._core.settings.load().engine.with_environment()
@@ -192,6 +229,7 @@ class DraftState(QObject):
 
     def _paused(self) -> None:
         self.save()
+        self._can_see()
         self._is_stale = True
         if not self._measuring:
             self._measuring = True
@@ -230,7 +268,7 @@ class DraftState(QObject):
             tokens=reading.tokens,
             room=reading.room,
         )
-        if whole := [a.name for a in self.draft.attachments if not a.is_excerpt]:
+        if whole := [a.name for a in self.draft.attachments if a.passages and not a.is_excerpt]:
             remedy = Remedy(tr("Use the most relevant passages"), self.use_passages)
             return Notice(
                 tr(

@@ -25,7 +25,7 @@ _CRASH_LOOP_SECONDS = 10
 class EngineState(QObject):
     changed = Signal()
     settled = Signal()
-    settings_wanted = Signal()
+    page_wanted = Signal(str)
 
     def __init__(self, core: Core, tasks: Tasks, notices: Notices) -> None:
         super().__init__()
@@ -113,12 +113,15 @@ class EngineState(QObject):
                     "voice", Notice(" ".join(speaker.notes)) if speaker.notes else None
                 )
             except Exception as error:
-                fix = (
-                    None if self.loaded else Remedy(tr("Open settings"), self.settings_wanted.emit)
-                )
-                self._notices.report(error, "voice", fix)
+                self._notices.report(error, "voice", self._remedy(voice))
             self._warming = None
             self.settle()
+
+    def _remedy(self, voice: VoiceChoice) -> Remedy | None:
+        if (model := self._core.models.get(voice.model_id)) and model.is_missing:
+            return Remedy(tr("Open the library"), lambda: self.page_wanted.emit("library"))
+        settings = Remedy(tr("Open settings"), lambda: self.page_wanted.emit("settings"))
+        return None if self.loaded else settings
 
     def _show(self, progress: Progress, step: Step) -> None:
         if progress is self._warming:

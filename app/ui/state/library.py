@@ -1,10 +1,10 @@
 """The library as the window sees it, and the long work under way on it."""
 
 import asyncio
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from PySide6.QtCore import QObject, Signal
 
@@ -17,17 +17,21 @@ from app.chat.core import Core
 from app.chat.records import AdapterChoice, VoiceChoice
 from app.errors import Cancelled, UserError
 from app.files import remove_files
+from app.models.download_queue import Download, Kind
 from app.models.library import Model
-from app.models.sources import parse_source
+from app.models.sources import HubSource, hub_source, parse_source
 from app.progress import Progress, Step
 from app.ui.language import tr
 from app.ui.state.chat import ChatState
+from app.ui.state.downloads import DownloadsState, Row
 from app.ui.state.engine import EngineState
 from app.ui.state.notices import Notice, Notices, Remedy
 from app.ui.state.tasks import Tasks
 
+if TYPE_CHECKING:
+    from app.models.finder import Found
+
 T = TypeVar("T")
-Kind = Literal["model", "adapter"]
 TOUR_QUESTION = "What is the capital of France?"  # The tour's model knows only English.
 _TOUR_HINT = tr(
     "This is the pirate adapter. Choose json or shout in the Adapter menu, then "
@@ -63,6 +67,12 @@ class LibraryState(QObject):
         self.models: list[Model] = []
         self.adapters: list[Adapter] = []
         self.chores: list[Chore] = []
+        self.downloads = DownloadsState(
+            core.models.downloads,
+            tasks,
+            lambda d, progress: self._add_now(d.source, d.kind, d.name, d.accepted, progress),
+        )
+        self.downloads.finished.connect(self._downloaded)
         chat.voice_changed.connect(lambda: notices.put("tour", None))
         engine.settled.connect(self.refresh)  # Getting a voice ready follows its adapters' files.
         self.refresh()
@@ -126,13 +136,7 @@ class LibraryState(QObject):
         self, source: str, kind: Kind | None, name: str | None, accepted: Collection[str]
     ) -> None:
         def work(progress: Progress) -> Model | Adapter:
-            if (kind or kind_of(source)) == "model":
-                return self._core.models.add(source, progress, name)
-            models = [model for model in self._core.models.all() if model.path.exists()]
-            models.sort(key=lambda model: model.id != self._chat.voice.model_id)
-            return self._core.adapters.add(
-                source, progress, name, models, must_fit=False, accepted=accepted
-            )
+            return self._add_now(source, kind or _kind_on_disk(source), name, accepted, progress)
 
         def remedy(error: BaseException) -> Remedy:
             if isinstance(error, UnknownFields):
@@ -140,8 +144,84 @@ class LibraryState(QObject):
                 return Remedy(tr("Accept and add"), lambda: self.add(source, kind, name, fields))
             return Remedy(tr("Try again"), lambda: self.add(source, kind, name, accepted))
 
-        if entry := await self.work(work, "add", remedy, self._adding):
-            self.added.emit(entry)
+        if (place := hub_source(source)) is None:
+            if entry := await self.work(work, "add", remedy, self._adding):
+                self._announce(entry)
+        elif kind := kind or await self.work(lambda p: _kind_on_hub(place, p), "add", remedy):
+            self.download(Download(source=place, kind=kind, name=name, accepted=tuple(accepted)))
+
+    def _add_now(
+        self,
+        source: str | HubSource,
+        kind: Kind,
+        name: str | None,
+        accepted: Collection[str],
+        progress: Progress,
+    ) -> Model | Adapter:
+        if kind == "model":
+            return self._core.models.add(source, progress, name)
+        models = [model for model in self._core.models.all() if not model.is_missing]
+        models.sort(key=lambda model: model.id != self._chat.voice.model_id)
+        return self._core.adapters.add(
+            source, progress, name, models, must_fit=False, accepted=accepted
+        )
+
+    def _announce(self, entry: Model | Adapter) -> None:
+        self.added.emit(entry)
+        if isinstance(entry, Model) and entry.facts.notes:
+            self._notices.put("add", Notice(f"{entry.name}: {' '.join(entry.facts.notes)}"))
+
+    def download(self, download: Download) -> None:
+        self._notices.put("add", None)
+        self.downloads.start(download)
+
+    def _downloaded(self, row: Row, entry: Model | Adapter) -> None:
+        """After a long download the user is busy with something else, so only offer to switch."""
+        self.refresh()
+        is_idle = not self._chat.messages and not self.downloads.rows and row.is_watched
+        if is_idle or self._chat.voice.model_id is None:
+            self._announce(entry)
+            return
+        use = Remedy(tr("Use it"), lambda: self._announce(entry))
+        self._notices.put("add", Notice(tr("{name} is ready.", name=entry.name), remedy=use))
+
+    def use_found(self, found: "Sequence[Found]") -> None:
+        async def use() -> None:
+            add = self._core.finder.add
+            added = await self.work(lambda p: [add(f, p) for f in found], "add", queue=self._adding)
+            if added and (len(added) == 1 or self._chat.voice.model_id is None):
+                self._announce(added[0])
+
+        self._tasks.spawn(use())
+
+    def relocate(self, model: Model, path: Path) -> None:
+        self._change_files(lambda _: self._core.models.relocate(model, path), model)
+
+    def set_projector(self, model: Model, path: Path | None) -> None:
+        self._change_files(lambda _: self._core.models.set_projector(model, path), model)
+
+    def move_models(self, target: Path | None) -> None:
+        loaded = self.model(self._engine.model_id)
+        self._change_files(
+            lambda progress: self._core.models.move_folder(target, progress),
+            loaded if loaded and loaded.own_files else None,
+        )
+
+    def _change_files(self, work: Callable[[Progress], object], model: Model | None) -> None:
+        """Windows lets no open file be deleted, so the engine first lets go of `model`."""
+
+        async def change() -> None:
+            was_loaded = model is not None and model.id == self._engine.model_id
+            await self._engine.release(model_id=model.id if model else None)
+            await self.work(work, "files", queue=self._adding)
+            self.changed.emit()
+            if was_loaded:
+                self._engine.warm(self._chat.voice)
+
+        if model is None or model.id != self._engine.model_id or not self._chat.writing:
+            self._tasks.spawn(change())
+        else:
+            self._notices.put("files", Notice(tr("Wait for the reply to end, or stop it."), True))
 
     async def _tour(self) -> None:
         again = Remedy(tr("Try again"), self.take_tour)
@@ -250,11 +330,12 @@ class LibraryState(QObject):
         self.refresh()
 
 
-def kind_of(source: str) -> Kind:
+def _kind_on_disk(source: str) -> Kind:
     place = parse_source(source)
-    if isinstance(place, Path):
-        return "adapter" if looks_like_adapter(place) else "model"
+    return "adapter" if isinstance(place, Path) and looks_like_adapter(place) else "model"
+
+
+def _kind_on_hub(source: HubSource, progress: Progress) -> Kind:
     from app.models.hub import open_repository  # Slow to import, and seldom needed.
 
-    names = (file.name for file in open_repository(place).files)
-    return "adapter" if "adapter_config.json" in names else "model"
+    return "adapter" if open_repository(source, progress).holds_adapter(source) else "model"

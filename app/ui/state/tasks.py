@@ -70,7 +70,7 @@ class Tasks:
         result: asyncio.Future[T] = self._loop.create_future()
         progress = progress or Progress()
         if self.closing:
-            progress.cancel()
+            progress.pause()
 
         def settle(how: Callable[[Any], None], value: object) -> None:
             if not result.done():
@@ -93,7 +93,7 @@ class Tasks:
         """Ask all work to stop, and give it a moment to save what it has."""
         self.closing = True
         for progress in self._progresses:
-            progress.cancel()
+            progress.pause()
         if self._tasks:
             _, late = await asyncio.wait(self._tasks, timeout=deadline)
             for task in late:

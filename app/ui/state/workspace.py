@@ -46,11 +46,13 @@ class Workspace(QObject):
             self.chat.open(latest.id)
         if self.chat.voice.model_id is None and self.library.models:
             self.voice.choose_model(self.library.models[0])
+        self.library.downloads.take_up()
 
     def catch_up(self) -> None:
         """A command or a trainer may have changed things while another window was in front."""
         self.library.refresh()
         self.library.follow_sources()
+        self.library.downloads.take_up()
         self.history.changed.emit()
 
     def save_settings(self, **sections: object) -> None:

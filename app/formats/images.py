@@ -1,0 +1,79 @@
+"""Pictures as people have them, made upright, opaque and small enough for a model."""
+
+import io
+import math
+import warnings
+from dataclasses import dataclass
+
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from app.errors import UserError
+
+# What Qwen2-VL reads as 1,280 tokens, the most that its makers advise.
+MOST_PIXELS = 28 * 28 * 1280
+_MOST_GIVEN_PIXELS, _LONGEST_SHAPE = 250_000_000, 200
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+Image.MAX_IMAGE_PIXELS = _MOST_GIVEN_PIXELS
+
+
+@dataclass(frozen=True)
+class Encoded:
+    data: bytes
+    width: int
+    height: int
+
+
+def decoded(data: bytes, name: str) -> Image.Image:
+    """Return the picture in RGB, as a viewer shows it."""
+    return _read(data, name)[0]
+
+
+def prepared(data: bytes, name: str) -> Encoded:
+    """Encode it again, which also leaves out where and when it was taken."""
+    picture, was_reduced = _read(data, name)
+    output = io.BytesIO()
+    if was_reduced and not data.startswith(b"\x89PNG"):
+        picture.save(output, "JPEG", quality=95, subsampling=0)
+    else:
+        picture.save(output, "PNG", compress_level=3)
+    return Encoded(output.getvalue(), *picture.size)
+
+
+def _read(data: bytes, name: str) -> tuple[Image.Image, bool]:
+    Image.init()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about odd metadata, which is of no use here
+            warnings.simplefilter("error", Image.DecompressionBombWarning)
+            given = Image.open(io.BytesIO(data), formats=[f for f in _FORMATS if f in Image.OPEN])
+            if max(given.size) > _LONGEST_SHAPE * min(given.size):
+                raise UserError(f"{name} is too long and thin for a model to read. Crop it.")
+            was_reduced = given.width * given.height > MOST_PIXELS
+            given.draft("RGB", _fitted(given.size))  # A JPEG can be decoded at a smaller size.
+            picture = _opaque(ImageOps.exif_transpose(given))
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
+        raise UserError(f"{name} has too many pixels. Scale it down first.") from error
+    except UnidentifiedImageError as error:
+        raise UserError(
+            f"{name} is not a picture that Lorikeet reads. Save it as JPEG, PNG or WebP."
+        ) from error
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
+        raise UserError(f"{name} is a truncated or damaged picture. Get it again.") from error
+    picture = picture.resize(_fitted(picture.size), Image.Resampling.LANCZOS)
+    picture.info = {}
+    return picture, was_reduced
+
+
+def _fitted(size: tuple[int, int]) -> tuple[int, int]:
+    scale = min(math.sqrt(MOST_PIXELS / (size[0] * size[1])), 1)
+    return max(int(size[0] * scale), 1), max(int(size[1] * scale), 1)
+
+
+def _opaque(picture: Image.Image) -> Image.Image:
+    """Put white behind what is transparent: most such pictures are dark lines on nothing."""
+    if picture.mode.startswith("I"):  # Converting 16-bit grey would clip it to white.
+        picture = picture.convert("I").point(lambda value: value / 257)
+    if not picture.has_transparency_data:
+        return picture.convert("RGB")
+    white = Image.new("RGBA", picture.size, "white")
+    return Image.alpha_composite(white, picture.convert("RGBA")).convert("RGB")

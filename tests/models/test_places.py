@@ -1,0 +1,250 @@
+"""Where models' files are: in other programs' folders, moved, missing, or beside a projector."""
+
+import errno
+import hashlib
+import json
+import os
+import shutil
+
+import platformdirs
+import pytest
+
+from app.chat.core import Core
+from app.errors import Cancelled, UserError
+from app.models import finder, library, synthetic
+from app.progress import Progress
+from tests.support import commands
+from tests.support.talking import ask, choice
+
+
+def put(source, target):
+    target.parent.mkdir(parents=True, exist_ok=True)
+    return shutil.copyfile(source, target)
+
+
+def put_json(value, target):
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.write_text(json.dumps(value), encoding="utf-8-sig")
+
+
+def to_ollama(root, tag, **files):
+    layers = []
+    for kind, file in files.items():
+        digest = hashlib.sha256(file.read_bytes()).hexdigest()
+        put(file, root / "blobs" / f"sha256-{digest}")
+        layers.append(
+            {"mediaType": f"application/vnd.ollama.image.{kind}", "digest": f"sha256:{digest}"}
+        )
+    put_json({"layers": layers}, root / "manifests" / "host" / "library" / tag)
+
+
+@pytest.fixture
+def seer(core, vision, tmp_path):
+    """A vision model's two files, outside the library."""
+    made = core.models.add(vision / "qwen2-vl", Progress())
+    files = (
+        put(made.path, tmp_path / "vl" / "VL-Q8_0.gguf"),
+        put(made.projector, tmp_path / "vl" / "mmproj-VL-f16.gguf"),
+    )
+    core.models.remove(made)
+    return files
+
+
+@pytest.fixture
+def ours(core, tmp_path):
+    return core.models.add(synthetic.write_checkpoint(tmp_path / "m", synthetic.TINY), Progress())
+
+
+def test_other_programs_models_are_found_and_used_in_place(
+    core, gguf, seer, elsewhere, monkeypatch
+):
+    model, cache = gguf("tiny"), elsewhere / "hub"
+    blob = put(model, cache / "models--a--b" / "blobs" / "123")
+    for commit in ("c1", "c2"):
+        (link := cache / "models--a--b" / "snapshots" / commit / "cached.gguf").parent.mkdir(
+            parents=True
+        )
+        link.symlink_to(blob)
+    synthetic.write_checkpoint(cache / "models--a--plain" / "snapshots" / "c1", synthetic.TINY)
+    put(model, elsewhere / ".lmstudio" / "models" / "a" / "b" / "studio.GGUF")
+    put_json(
+        {"downloadsFolder": str(elsewhere / "диск")}, elsewhere / ".lmstudio" / "settings.json"
+    )
+    for file in seer:
+        put(file, elsewhere / "диск" / "a" / "vl" / file.name)
+    (elsewhere / "диск" / "half.gguf").write_bytes(model.read_bytes()[:9000])
+    (elsewhere / "диск" / "loop").symlink_to(elsewhere / "диск")
+    jan = platformdirs.user_data_path("Jan", appauthor=False, roaming=True)
+    put(model, jan / "data" / "llamacpp" / "models" / "jan-nano" / "model.gguf")
+    to_ollama(elsewhere / ".ollama" / "models", "llava/7b", model=seer[0], projector=seer[1])
+    put_json({"layers": [{"digest": 1}]}, elsewhere / ".ollama" / "models" / "manifests" / "bad")
+
+    found = core.finder.find(Progress())
+    assert [(f.sighting.name, f.sighting.program, f.facts.architecture) for f in found] == [
+        ("cached", "the Hugging Face cache", "qwen2"),
+        ("jan-nano", "Jan", "qwen2"),
+        ("llava:7b", "Ollama", "qwen2vl"),
+        ("plain", "the Hugging Face cache", "qwen2"),
+        ("studio", "LM Studio", "qwen2"),
+        ("VL-Q8_0", "LM Studio", "qwen2vl"),
+    ]
+    with monkeypatch.context() as patch:
+        patch.setattr(finder, "read_gguf_set", pytest.fail)
+        assert core.finder.find(Progress()) == found
+    before = sorted(elsewhere.rglob("*"))
+    added = [core.finder.add(entry, Progress()) for entry in found]
+    assert [(m.owned, bool(m.projector)) for m in added] == [
+        (m.name == "plain", "vl" in m.facts.architecture) for m in added
+    ]
+    assert (ask(core, choice(added[2]), "Hi").details.error, core.engine.loaded.sees) == (
+        None,
+        True,
+    )
+    assert core.finder.find(Progress()) == []
+    core.engine.unload()
+    for entry in added:
+        core.models.remove(entry)
+    assert (sorted(elsewhere.rglob("*")), list(core.paths.models.iterdir())) == (before, [])
+
+
+def test_the_command_finds_and_adds(gguf, elsewhere):
+    to_ollama(elsewhere / "o", "tiny/latest", model=gguf("tiny"))
+    listed = commands.as_json("model", "find", OLLAMA_MODELS=str(elsewhere / "o"))
+    assert [(m["name"], m["program"], m["context_length"]) for m in listed] == [
+        ("tiny:latest", "Ollama", 4096)
+    ]
+    assert commands.run("model", "find", "--add", OLLAMA_MODELS=str(elsewhere / "o"))[0] == 0
+    assert commands.as_json("model", "list")[0]["path"] == listed[0]["path"]
+
+
+def test_listing_opens_no_model(core, tiny, monkeypatch):
+    monkeypatch.setattr(library, "read_gguf_set", pytest.fail)
+    with Core(core.paths) as other:
+        assert [(m.facts.context_length, m.disk_use) for m in other.models.all()] == [
+            (4096, tiny.path.stat().st_size)
+        ]
+
+
+def test_removing_deletes_only_what_we_made(core, ours):
+    (ours.path.parent / "notes.txt").write_text("mine")
+    core.models.remove(ours)
+    assert [path.name for path in ours.path.parent.iterdir()] == ["notes.txt"]
+
+
+def test_a_missing_file_is_shown_and_relocated(core, gguf, tmp_path):
+    model = core.models.add(old := put(gguf("tiny"), tmp_path / "a" / "m.gguf"), Progress())
+    new = put(old, tmp_path / "другое" / "m.gguf")
+    old.unlink()
+    assert commands.as_json("model", "list")[0]["missing"]
+    assert "model relocate" in ask(core, choice(model), "Hi").details.error
+    with pytest.raises(UserError, match="not the file that m had"):
+        core.models.relocate(model, gguf("tiny", "q8_0"))
+    assert commands.run("model", "relocate", "M", new.parent)[0] == 0
+    assert ask(core, choice(model), "Hi").details.error is None
+    new.rename(renamed := new.with_name("renamed.gguf"))
+    again = core.models.add(renamed, Progress())
+    assert (again.id, again.name, again.path) == (model.id, "m", renamed)
+
+
+def test_a_missing_download_comes_back_as_the_same_entry(core, hub, gguf):
+    hub.repos["me/m"] = {"m.gguf": gguf("tiny").read_bytes()}
+    model = core.models.add("me/m", Progress(), "mine")
+    model.path.unlink()
+    again = core.models.add("me/m", Progress(), "mine")
+    assert (again.id, again.is_missing, len(list(core.paths.models.iterdir()))) == (
+        model.id,
+        False,
+        1,
+    )
+
+
+@pytest.fixture(params=["one disk", "another disk"])
+def disks(request, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EXDEV, "Invalid cross-device link")
+
+    if request.param == "another disk":
+        monkeypatch.setattr(os, "link", refuse)
+
+
+def test_the_models_folder_moves_and_moves_back(core, ours, tiny, vision, disks, tmp_path):
+    sees = core.models.add(vision / "qwen2-vl", Progress())
+    (target := tmp_path / "большой диск").mkdir()
+    (target / "theirs.txt").write_text("mine")
+    core.models.move_folder(target, Progress())
+    with Core(core.paths) as other:
+        moved = [other.models.current(other.models.get(m.id)) for m in (ours, sees, tiny)]
+    assert [[target in file.parents for file in m.files] for m in moved] == [
+        [True],
+        [True, True],
+        [False],
+    ]
+    assert (moved[0].facts, list(core.paths.models.iterdir())) == (ours.facts, [])
+    assert ask(core, choice(ours), "Hi").details.error is None
+    core.engine.unload()
+    assert target in core.models.add(tmp_path / "m", Progress()).path.parents
+    assert commands.run("model", "folder", "default")[1].strip() == str(core.paths.models)
+    assert (core.models.get(ours.id), [p.name for p in target.iterdir()]) == (ours, ["theirs.txt"])
+
+
+@pytest.mark.parametrize("disks", ["another disk"], indirect=True)
+def test_a_cancelled_move_changes_nothing(core, ours, disks, tmp_path):
+    core.models.add(tmp_path / "m", Progress())
+    progress = Progress(lambda step: progress.cancel())
+    with pytest.raises(Cancelled):
+        core.models.move_folder(tmp_path / "new", progress)
+    assert (core.models.current(ours), list((tmp_path / "new").iterdir())) == (ours, [])
+    assert (core.models.folder.path, any(m.is_missing for m in core.models.all())) == (
+        core.paths.models,
+        False,
+    )
+
+
+def test_a_models_folder_on_a_disk_that_has_gone(core, ours, gguf, tmp_path):
+    core.models.move_folder(tmp_path / "usb" / "models", Progress())
+    (tmp_path / "usb").rename(tmp_path / "usb-2")
+    with pytest.raises(UserError, match="Connect its disk"):
+        core.models.add(tmp_path / "m", Progress())
+    assert core.models.add(gguf("tiny"), Progress())
+    assert (core.models.get(ours.id).is_missing, (tmp_path / "usb").exists()) == (True, False)
+    core.models.move_folder(tmp_path / "usb-2" / "models", Progress())
+    assert not core.models.get(ours.id).is_missing
+
+
+def test_a_projector_is_found_beside_its_model_and_no_other(core, seer, gguf):
+    model, projector = seer
+    assert core.models.add(projector, Progress()).files == [model, projector]
+    for name in ("text.gguf", "VL-text.gguf"):  # These are as wide, and one is named alike.
+        assert (
+            core.models.add(put(gguf("tiny"), model.with_name(name)), Progress()).projector is None
+        )
+    with pytest.raises(UserError, match="made for another model"):
+        core.models.set_projector(core.models.named("text"), projector)
+    assert commands.run("model", "projector", "VL-Q8_0", "none")[0] == 0
+    assert core.models.named("VL-Q8_0").projector is None
+    assert commands.run("model", "projector", "VL-Q8_0", projector)[0] == 0
+    core.models.remove(entry := core.models.named("VL-Q8_0"))
+    assert (entry.projector, projector.exists()) == (projector, True)
+
+
+def test_a_projector_is_downloaded_with_its_model(core, hub, seer, vision):
+    model, projector = (file.read_bytes() for file in seer)
+    hub.repos["me/vl"] = {
+        "Q8/VL-Q8_0.gguf": model,
+        "mmproj-F32.gguf": b"no",
+        "mmproj-F16.gguf": projector,
+    }
+    got = core.models.add("me/vl", Progress())
+    assert (hub.fetched(), got.projector.read_bytes()) == (
+        ["Q8/VL-Q8_0.gguf", "mmproj-F16.gguf"],
+        projector,
+    )
+    hub.publish("me/awq", vision / "qwen2.5-vl-awq")
+    imported, local = (
+        core.models.add(s, Progress()) for s in ("me/awq", vision / "qwen2.5-vl-awq")
+    )
+    assert imported.projector.read_bytes()[-50_000:] == local.projector.read_bytes()[-50_000:]
+    assert {"processor_config.json", "chat_template.jinja"} <= set(hub.fetched())
+    for entry in (got, imported, local):
+        core.models.remove(entry)
+    assert list(core.paths.models.iterdir()) == []
