@@ -1,5 +1,6 @@
 """The screen for getting models and adapters: one search box, what it found, and the downloads."""
 
+from PySide6.QtGui import QResizeEvent
 from PySide6.QtWidgets import QLineEdit, QWidget
 
 from app.progress import Step
@@ -12,6 +13,7 @@ from app.ui.state.browse import BrowseState
 from app.ui.state.notices import Notice
 from app.ui.state.workspace import Workspace
 from app.ui.widgets import (
+    COLUMN_WIDTH,
     STRETCH,
     Glyph,
     StepBar,
@@ -46,11 +48,14 @@ class BrowsePage(QWidget):
             spacing=6,
             margins=(0, 26, 0, 0),
         )
-        downloads = DownloadList(workspace, whole=True)
-        content = column(downloads, self._problem, self._body, STRETCH, margins=(0, 4, 0, 18))
+        content = column(self._problem, self._body, STRETCH, margins=(0, 4, 0, 18))
         self._scroll = scrolling(centred(content))
-        bottom = column(NoticeArea(workspace, with_downloads=False), margins=(0, 0, 0, 14))
-        self.setLayout(column(centred(top), self._scroll, centred(bottom), spacing=0))
+        # Below the page, so that a new download moves no button from under the pointer.
+        self._downloads = DownloadList(workspace, whole=True)
+        self._queue = scrolling(centred(column(self._downloads, STRETCH, margins=(0, 10, 0, 0))))
+        bottom = column(NoticeArea(workspace, with_downloads=False), margins=(0, 0, 0, 8))
+        self.setLayout(column(centred(top), self._scroll, self._queue, centred(bottom), spacing=0))
+        workspace.library.downloads.changed.connect(self._fit_queue)
         self.setFocusProxy(self.search)
         self.search.returnPressed.connect(
             lambda: self.state.ask(self.search.text(), self.state.kind)
@@ -61,6 +66,14 @@ class BrowsePage(QWidget):
         self.kinds.edited.connect(lambda kind: self.state.ask(self.search.text(), kind))
         self.state.changed.connect(self._fill)
         self._fill()
+
+    def resizeEvent(self, event: QResizeEvent) -> None:
+        self._fit_queue()
+
+    def _fit_queue(self) -> None:
+        self._queue.setVisible(bool(self._workspace.library.downloads.rows))
+        wanted = self._downloads.heightForWidth(min(self.width() - 48, COLUMN_WIDTH)) + 12
+        self._queue.setFixedHeight(max(min(wanted, self.height() * 2 // 5), 0))
 
     def _fill(self) -> None:
         state = self.state

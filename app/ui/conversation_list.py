@@ -194,7 +194,7 @@ class ConversationList(QListWidget):
             if period != (period := _period(conversation)):
                 rows.append(Row(period, folder=""))
             rows.append(self._row(conversation))
-        return rows or [Row(tr("Your conversations will be here"))]
+        return rows or [Row(tr("No conversations yet"))]
 
     def _row(self, conversation: Conversation, icon: str = "", *, inside: bool = False) -> Row:
         busy = tr("Writing…") if self._chat.is_writing(conversation.id) else ""

@@ -96,6 +96,7 @@ class DownloadList(QWidget):
             self._boxes = {entry: _Box(self._downloads, entry) for entry in shown}
             for box in self._boxes.values():
                 self._rows.addWidget(box)
+                box.show()  # at once, so that the list's height is known
         for box in self._boxes.values():
             box.refresh()
         others = len(every) - len(shown)

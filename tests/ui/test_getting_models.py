@@ -168,6 +168,6 @@ async def test_a_missing_model_is_located_and_the_folder_moved(core, home, gguf,
         await user.sees(str(tmp_path / "big"))
         assert len(list((tmp_path / "big").rglob("*.gguf"))) == 1
         await user.open("Hi")
-        await user.click("Retry")
+        await user.click("Retry in the current voice")
         await asyncio.sleep(0.1)
         assert (await user.last_reply())[0] == before
