@@ -51,19 +51,25 @@ def hollow_dora(folder: Path, config: dict[str, Any]) -> Path:
         parts = {"A.weight": (16, columns), "B.weight": (rows, 16), "magnitude_vector": (rows,)}
         shapes |= {f"base_model.model.{module}.lora_{part}": s for part, s in parts.items()}
     shapes |= {f"base_model.model.{t}.weight": table for t in ("model.embed_tokens", "lm_head")}
-    header, end = {}, 0
-    for name, shape in shapes.items():
-        start, end = end, end + 2 * math.prod(shape)
-        header[name] = {"dtype": "F16", "shape": shape, "data_offsets": [start, end]}
-    text, random = json.dumps(header).encode(), np.random.default_rng(0)
     folder.mkdir()
-    with (folder / "adapter_model.safetensors").open("wb") as file:
-        data = file.write(struct.pack("<Q", len(text)) + text)
-        for shape in shapes.values():
-            file.seek(data)
-            file.write(random.uniform(0.01, 0.1, min(math.prod(shape), 1 << 20)).astype("<f2").data)
-            data += 2 * math.prod(shape)
-        file.truncate(data)
+    write_hollow_tensors(folder / "adapter_model.safetensors", shapes)
     fields = {"peft_type": "LORA", "r": 16, "lora_alpha": 32, "use_dora": True}
     (folder / "adapter_config.json").write_text(json.dumps(fields))
     return folder
+
+
+def write_hollow_tensors(path: Path, shapes: dict[str, tuple[int, ...]]) -> None:
+    """Write a safetensors file in which only the start of each tensor is not zero."""
+    header, end = dict[str, Any](), 0
+    for name, shape in shapes.items():
+        dtype, size = ("I32", 4) if name.endswith(("qweight", "qzeros")) else ("F16", 2)
+        start, end = end, end + size * math.prod(shape)
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+    text, random = json.dumps(header).encode(), np.random.default_rng(0)
+    with path.open("wb") as file:
+        data = file.write(struct.pack("<Q", len(text)) + text)
+        for entry in header.values():
+            file.seek(data + entry["data_offsets"][0])
+            count = min(math.prod(entry["shape"]), 1 << 20)
+            file.write(random.uniform(0.01, 0.1, count).astype("<f2").data)
+        file.truncate(data + end)

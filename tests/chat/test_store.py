@@ -7,6 +7,7 @@ import pytest
 from app.chat.core import Core
 from app.chat.records import VoiceChoice
 from app.errors import UserError
+from app.progress import Progress
 from tests.support.models import DATA
 from tests.support.talking import ask
 
@@ -62,6 +63,27 @@ def test_format_version_1_opens_whole(paths):
         assert (core.settings.load().engine.context, core.settings.load().theme) == (512, "dark")
         again = ask(core, conversation.voice, "hi", max_tokens=4)
         assert (again.content, again.details.error) == (reply.content, None)
+
+
+def test_format_version_4_opens_whole(paths):
+    shutil.copytree(DATA / "home-4", paths.data)
+    with Core(paths) as core:
+        (chat,), (download,) = core.conversations.pinned(), core.models.downloads.all()
+        question, reply = core.conversations.branch(chat.leaf_id)
+        assert (chat.title, chat.folder, core.drafts.get(chat.id).text) == (
+            "Pictures 图",
+            "Work",
+            "unsent",
+        )
+        assert [a.label for a in question.attachments] == ["tall.png", "a.pdf"]
+        assert (download.source.text, download.commit) == ("me/m:q4_0", "c0ffee")
+        assert core.models.downloads.get(download) == download
+        assert (core.voices.named("brief").choice, core.settings.load().text_size) == (
+            chat.voice,
+            18,
+        )
+        again = core.writer.write(core.request([question], chat.voice), Progress())
+        assert (again.content, again.prompt) == (reply.content, core.conversations.prompt(reply.id))
 
 
 def test_going_back_to_a_version_shows_where_it_was_last_written_to(core):
