@@ -52,8 +52,11 @@ def read_tower(config: dict[str, Any], width: int, folder: Path | None) -> Tower
         vision = _DEFAULTS[kind] | (config.get("vision_config") or {})
         tower = _tower(kind == "qwen2_5_vl", vision, width)
         tower.metadata.update(_preprocessing(folder) if folder else {})
-    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
-        raise UserError(f"The vision settings have an invalid value ({error}).") from error
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        raise UserError(
+            f"The vision settings in config.json or the processor's config have an invalid value "
+            f"({error}). Get the files again."
+        ) from error
     return tower
 
 
@@ -121,9 +124,13 @@ def _preprocessing(folder: Path) -> dict[str, Any]:
     size = said.get("size") or {}
     least = said.get("min_pixels") or size.get("shortest_edge") or _LEAST_PIXELS
     most = said.get("max_pixels") or size.get("longest_edge") or _MOST_PIXELS
+    mean = [float(said.get("image_mean", _MEAN)[i]) for i in range(3)]
+    spread = [float(said.get("image_std", _SPREAD)[i]) for i in range(3)]
+    if not np.isfinite([mean, spread]).all() or min(spread) <= 0:
+        raise ValueError(f"image_mean is {mean} and image_std is {spread}")
     own = {
-        "mean": [float(said.get("image_mean", _MEAN)[i]) for i in range(3)],
-        "std": [float(said.get("image_std", _SPREAD)[i]) for i in range(3)],
+        "mean": mean,
+        "std": spread,
         "min_pixels": max(min(int(least), int(most), 2**30), 1),
         "max_pixels": max(min(int(most), 2**30), 1),
     }

@@ -102,6 +102,15 @@ def test_a_checkpoint_laid_out_as_qwen_published_it(core, vision, expected):
     assert error_of(reply, expected[AWQ]["both"]) < TOLERANCE["f32"]
 
 
+@pytest.mark.parametrize(
+    "said", [{"image_mean": [float("nan")] * 3}, {"image_std": [1, 0, 1]}, {"max_pixels": 1e999}]
+)
+def test_invalid_vision_settings_are_refused(core, vision, said):
+    edit_json(vision / AWQ / "processor_config.json", image_processor=said)
+    with pytest.raises(UserError, match="vision settings"):
+        core.models.add(vision / AWQ, Progress())
+
+
 def test_an_adapter_applies_and_swaps_with_images(core, vision, seer, expected):
     adapter = core.adapters.add(vision / "adapter", Progress(), models=[seer])
     for name, voice in [("adapter", choice(seer, adapter)), (AWQ, choice(seer))] * 2:
