@@ -18,6 +18,7 @@ _TUNED = re.compile(
 )
 _TUNED_UNLESS_BASE = re.compile(r"qwen3|smollm3|phi-?4")
 _AWQ = re.compile(r"(?i)(?<![a-z])awq(?![a-z])")
+_QUANTIZED = re.compile(r"(?i)4-?bit|int4|w4|quant")
 _RESIDUAL = re.compile(r"(?<![a-z])(pissa|olora|corda|loftq|residual)(?![a-z])")
 
 
@@ -48,8 +49,16 @@ def rescaling_problem(base: str, model: Model) -> str | None:
         _AWQ.search(name) for name in (model.facts.own_name, model.path.stem)
     )
     was_rescaled = bool(_AWQ.search(short_name(base)))
-    if is_rescaled and not was_rescaled and base.rstrip("/\\") != model.source:
+    # A folder of AWQ weights may be named just as the original is, which proves nothing.
+    is_namesake = short_name(base) == short_name(model.source) and _QUANTIZED.search(
+        short_name(base)
+    )
+    if is_rescaled and not (was_rescaled or is_namesake or base.rstrip("/\\") == model.source):
         return "this model comes from AWQ, which rescales the channels that the adapter reads"
+    if is_rescaled and was_rescaled and not is_same_model(base, model):
+        return (
+            "this model is another AWQ by its name, and each rescales the channels in its own way"
+        )
     if was_rescaled and not is_rescaled:
         return "AWQ rescaled that model's channels, while this model has the original ones"
     return None

@@ -31,7 +31,15 @@ def add(source: str, name: str | None, quant: str | None) -> None:
     A GGUF on disk is used where it is.
     """
     with open_core() as core, ProgressDisplay() as display:
-        added = core.models.add(source, display.progress, name, quant)
+        try:
+            added = core.models.add(source, display.progress, name, quant)
+        except (UserError, OSError, KeyboardInterrupt):
+            display.hide()
+            if kept := sum(map(core.models.downloads.received, core.models.downloads.all())):
+                say(
+                    f"Note: {size_text(kept)} of downloads is kept. See `lorikeet model downloads`."
+                )
+            raise
     _say_added(added)
 
 
@@ -122,7 +130,9 @@ def projector(name: str, path: str) -> None:
     """Give a vision model the mmproj file that lets it see images."""
     with open_core() as core:
         file = None if path == "none" else _on_disk(path)
-        entry = core.models.set_projector(core.models.named(name), file)
+        entry = core.models.set_projector(before := core.models.named(name), file)
+    if before.owns_projector and before.projector and not before.projector.exists():
+        say("The projector that Lorikeet had downloaded or made for it is deleted.")
     say(f"{entry.name} now " + (f"sees with {entry.projector}." if file else "reads text only."))
 
 

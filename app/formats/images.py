@@ -2,10 +2,11 @@
 
 import io
 import math
+import struct
 import warnings
 from dataclasses import dataclass
 
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from app.errors import UserError
 
@@ -13,6 +14,27 @@ from app.errors import UserError
 MOST_PIXELS = 28 * 28 * 1280
 _MOST_GIVEN_PIXELS, _LONGEST_SHAPE = 250_000_000, 200
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+_DAMAGE = (
+    OSError,
+    ValueError,
+    SyntaxError,
+    EOFError,
+    RuntimeError,
+    TypeError,
+    LookupError,
+    struct.error,
+    AttributeError,
+)
+_TURN = Image.Transpose
+_BY_ORIENTATION = {
+    2: _TURN.FLIP_LEFT_RIGHT,
+    3: _TURN.ROTATE_180,
+    4: _TURN.FLIP_TOP_BOTTOM,
+    5: _TURN.TRANSPOSE,
+    6: _TURN.ROTATE_270,
+    7: _TURN.TRANSVERSE,
+    8: _TURN.ROTATE_90,
+}
 Image.MAX_IMAGE_PIXELS = _MOST_GIVEN_PIXELS
 
 
@@ -31,6 +53,8 @@ def decoded(data: bytes, name: str) -> Image.Image:
 def prepared(data: bytes, name: str) -> Encoded:
     """Encode it again, which also leaves out where and when it was taken."""
     picture, was_reduced = _read(data, name)
+    if max(picture.size) > _LONGEST_SHAPE * min(picture.size):
+        raise UserError(f"{name} is too long and thin for a model to read. Crop it.")
     output = io.BytesIO()
     if was_reduced and not data.startswith(b"\x89PNG"):
         picture.save(output, "JPEG", quality=95, subsampling=0)
@@ -46,22 +70,30 @@ def _read(data: bytes, name: str) -> tuple[Image.Image, bool]:
             warnings.simplefilter("ignore")  # about odd metadata, which is of no use here
             warnings.simplefilter("error", Image.DecompressionBombWarning)
             given = Image.open(io.BytesIO(data), formats=[f for f in _FORMATS if f in Image.OPEN])
-            if max(given.size) > _LONGEST_SHAPE * min(given.size):
-                raise UserError(f"{name} is too long and thin for a model to read. Crop it.")
             was_reduced = given.width * given.height > MOST_PIXELS
             given.draft("RGB", _fitted(given.size))  # A JPEG can be decoded at a smaller size.
-            picture = _opaque(ImageOps.exif_transpose(given))
+            picture = _upright(given)
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         raise UserError(f"{name} has too many pixels. Scale it down first.") from error
     except UnidentifiedImageError as error:
         raise UserError(
             f"{name} is not a picture that Lorikeet reads. Save it as JPEG, PNG or WebP."
         ) from error
-    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
+    except _DAMAGE as error:
         raise UserError(f"{name} is a truncated or damaged picture. Get it again.") from error
     picture = picture.resize(_fitted(picture.size), Image.Resampling.LANCZOS)
     picture.info = {}
     return picture, was_reduced
+
+
+def _upright(given: Image.Image) -> Image.Image:
+    """Pillow's own helper writes all of the metadata out again, and fails if any of it is odd."""
+    picture = _opaque(given)  # Loading a TIFF turns it, and takes its orientation away.
+    try:
+        turn = _BY_ORIENTATION.get(given.getexif().get(ExifTags.Base.Orientation, 1))
+    except _DAMAGE:
+        turn = None
+    return picture if turn is None else picture.transpose(turn)
 
 
 def _fitted(size: tuple[int, int]) -> tuple[int, int]:

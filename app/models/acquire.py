@@ -1,7 +1,8 @@
 """Getting from a source to a GGUF on disk: as it is, downloaded, converted or quantized."""
 
 import shutil
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from app.engine.client import quantize
@@ -13,7 +14,7 @@ from app.formats.safetensors_file import read_safetensors
 from app.models import checkpoint, checkpoint_packing, checkpoint_vision, contents, names, quants
 from app.models.download_queue import Download, DownloadQueue
 from app.models.facts import facts_of, is_projector
-from app.models.projectors import projector_beside
+from app.models.projectors import belong_together, is_projector_name, projector_beside
 from app.models.repository import RemoteFile, Repository
 from app.models.sources import cached_if_offline
 from app.progress import Progress
@@ -31,6 +32,7 @@ class Acquired:
     path: Path
     name: str
     projector: Path | None = None
+    checksum: str | None = None  # the hub's, of its first file
 
 
 @dataclass(frozen=True)
@@ -82,41 +84,51 @@ class Acquisition:
         projector = checkpoint.projector_path(made)
         return Acquired(made, name, projector if projector.exists() else None)
 
-    def from_hub(self, queue: DownloadQueue, download: Download) -> Acquired:
+    def from_hub(
+        self, queue: DownloadQueue, download: Download, present: Mapping[str, Acquired]
+    ) -> Acquired:
+        """`present` has the models that need not be fetched again, by their checksums."""
         source = download.source
-        if cached := cached_if_offline(source):
-            by_quant = contents.by_quant(path.name for path in cached.glob("*"))
-            quant = self.quant or (quants.for_download(list(by_quant)) if by_quant else "")
-            return self.from_disk(cached / by_quant.get(quant, ""))
+        if (cached := cached_if_offline(source)) and (got := self._from_cache(cached)):
+            return got
         repository = queue.repository(download, self.progress)
         folder = repository.folder_of(source)
         chosen = source.path if source.path.lower().endswith(".gguf") else None
         if (chosen := chosen or self._choose_gguf(repository, folder)) is None:
             return self._from_hub_checkpoint(queue, download, repository, repository.within(folder))
-        shards, projector = contents.files_of(repository, chosen)
-        if not contents.ggufs([chosen]):
+        if is_projector_name(chosen):
             raise UserError(
-                f"{shards[0].name} is only a part of a model. Add {source.repo} itself."
+                f"{chosen} is a projector, and comes with its model. Add {source.repo}."
             )
-        files = queue.fetch(
-            download, repository, [*shards, *filter(None, [projector])], self.progress
-        )
-        facts_of(read_gguf_set(files[0]))
+        shards, projector = contents.files_of(repository, chosen)
+        checksum, name = shards[0].sha256, name_of(Path(source.repo, chosen))
+        had = present.get(checksum or "")
+        sight = [projector] if projector and not (had and had.projector) else []
+        files = queue.fetch(download, repository, [*([] if had else shards), *sight], self.progress)
+        facts_of(model := read_gguf_set(had.path if had else files[0]))
+        if sight and not belong_together(model, files[-1]):
+            del files[-1], sight[0]
         placed = [_linked(file, self.folder / file.name) for file in files]
         return Acquired(
-            placed[0], name_of(Path(source.repo, chosen)), placed[-1] if projector else None
+            had.path if had else placed[0], name, placed[-1] if sight else None, checksum
         )
 
+    def _from_cache(self, place: Path) -> Acquired | None:
+        if place.is_file():
+            return self.from_disk(place)
+        paths = [path.relative_to(place).as_posix() for path in place.rglob("*")]
+        if chosen := contents.choose(paths, self.quant, names.folder_name(place)):
+            return replace(self, quant=None).from_disk(place / chosen)
+        return self.from_disk(place) if contents.is_checkpoint(paths) else None
+
     def _choose_gguf(self, repository: Repository, folder: str) -> str | None:
-        by_quant = contents.by_quant(repository.below(folder))
-        if by_quant and not self.quant:
-            return by_quant[quants.for_download(list(by_quant))]
-        if (
-            self.quant in by_quant
-            or contents.is_checkpoint(repository.within(folder))
-            or not by_quant
-        ):
-            return by_quant.get(self.quant or "")
+        paths = repository.below(folder)
+        chosen, by_quant = (
+            contents.choose(paths, self.quant, repository.id),
+            contents.by_quant(paths),
+        )
+        if chosen or not by_quant or contents.is_checkpoint(repository.within(folder)):
+            return chosen
         raise UserError(
             f"{repository.id} has no {self.quant} file. Choose from {', '.join(sorted(by_quant))}."
         )

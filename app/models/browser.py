@@ -10,6 +10,7 @@ from typing import Any
 
 from app.errors import UserError
 from app.files import decode_text
+from app.formats.gguf_file import shard_names
 from app.models import checkpoint, contents, hub
 from app.models.cards import LONGEST_CARD, card_text
 from app.models.catalogue import read_catalogue
@@ -45,7 +46,8 @@ class Page:
     is_gated: bool
     card: str
     offers: Sequence[Offer]
-    problem: str = ""  # why there is nothing to download
+    has_adapter: bool
+    problem: str = ""  # why there is no model to download
 
 
 def suggestions(words: str = "") -> list[Hit]:
@@ -109,20 +111,23 @@ def open_page(source: HubSource, progress: Progress) -> Page:
             data = hub.read_start(repository, readme, LONGEST_CARD, progress)
             card = card_text(decode_text(data.decode(errors="replace").encode(), readme.name))
     licence = _tagged(tags, "license:")
-    if repository.holds_adapter(source):
-        base, offer = _tagged(tags, _ADAPTER_OF), Offer("", source, None, None)
-        return Page(source, "adapter", licence, base, repository.is_gated, card, [offer])
+    has_model, has_adapter = contents.kinds_in(repository, source)
+    if has_adapter and not has_model:
+        base = _tagged(tags, _ADAPTER_OF)
+        return Page(source, "adapter", licence, base, repository.is_gated, card, (), has_adapter)
     offers, problem = gguf_offers(repository, source), ""
     # An adapter for the original fits its GGUFs, and does not fit its AWQ.
     base = _tagged(tags, "base_model:quantized:") if offers else ""
     if source.path.lower().endswith(".gguf"):
-        offers = [o for o in offers if contents.shard_of(o.source.path, source.path)]
+        offers = [o for o in offers if source.path in shard_names(o.source.path)]
     try:
         offers = offers or _checkpoint_offers(repository, source, progress)
     except UserError as error:
         problem = str(error)
     base = base or source.repo.removesuffix("-GGUF")
-    return Page(source, "model", licence, base, repository.is_gated, card, offers, problem)
+    return Page(
+        source, "model", licence, base, repository.is_gated, card, offers, has_adapter, problem
+    )
 
 
 def _with_sizes(repository: Repository, progress: Progress) -> Repository:

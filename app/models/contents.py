@@ -1,12 +1,14 @@
 """Telling from the names of some files which models they are."""
 
+import math
 from collections.abc import Collection, Iterable
 
 from app.errors import UserError
 from app.formats.gguf_file import shard_names
 from app.models import quants
-from app.models.projectors import candidates, is_projector_name
+from app.models.projectors import candidates, family, is_projector_name
 from app.models.repository import RemoteFile, Repository
+from app.models.sources import HubSource
 from app.wording import some_of
 
 
@@ -29,8 +31,38 @@ def check_holds_model(present: Collection[str], place: str) -> None:
 def ggufs(paths: Iterable[str]) -> list[str]:
     """Return the models among some files, each split set by its first file."""
     found = (path for path in paths if path.lower().endswith(".gguf"))
-    models = (p for p in found if not is_projector_name(p) and "imatrix.gguf" not in p.lower())
+    models = (p for p in found if not is_projector_name(p) and not _is_statistics(p))
     return sorted({shard_names(path)[0]: path for path in sorted(models, reverse=True)}.values())
+
+
+def _is_statistics(path: str) -> bool:
+    """An importance matrix is a GGUF too. A model made with one may be named after it."""
+    return "imatrix" in path.rpartition("/")[2].lower() and not quants.in_file_name(path)
+
+
+def choose(paths: Collection[str], quant: str | None, place: str) -> str | None:
+    """Return the GGUF in that quantization, or with None in the usual one."""
+    if not (each := by_quant(paths)):
+        return None
+    quant = quant or quants.for_download(list(each))
+    alike = {family(p): p for p in ggufs(paths) if quants.in_file_name(p) == quant}
+    if len(alike) > 1:
+        raise UserError(f"{place} holds several models: {some_of(alike.values())}. Choose one.")
+    return each.get(quant)
+
+
+def kinds_in(repository: Repository, source: HubSource) -> tuple[bool, bool]:
+    """Say whether a place holds a model, and whether an adapter. Some hold both."""
+    folder = repository.folder_of(source)
+    below = repository.below(folder)
+    if "gguf-my-lora" in repository.tags:
+        return False, True
+    sizes = [f.size or 0 for f in below.values() if f.name.lower().startswith("adapter")]
+    # A GGUF beside an adapter may be that adapter converted, which is about as large.
+    is_large = any((below[p].size or math.inf) > 4 * max(sizes, default=0) for p in ggufs(below))
+    has_model = is_large or is_checkpoint(repository.within(folder))
+    places = repository.within(folder) if has_model else below
+    return has_model, any(file.name.lower() == "adapter_config.json" for file in places.values())
 
 
 def by_quant(paths: Iterable[str]) -> dict[str, str]:
@@ -50,7 +82,3 @@ def files_of(repository: Repository, path: str) -> tuple[list[RemoteFile], Remot
         if found := candidates(path, near, published=folder is not None):
             return shards, everything[found[0]]
     return shards, None
-
-
-def shard_of(first: str, other: str) -> bool:
-    return other in shard_names(first)

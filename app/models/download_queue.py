@@ -4,19 +4,19 @@ import contextlib
 import hashlib
 import re
 import shutil
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-from filelock import FileLock, Timeout
 from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 
 from app.errors import Cancelled, TryAgain, UserError
 from app.files import check_room, replacing, size_or_zero
 from app.models import quants
-from app.models.folder import ModelsFolder
+from app.models.folder import ModelsFolder, locked
 from app.models.repository import RemoteFile, Repository
 from app.models.sources import HubSource
 from app.progress import Progress
@@ -39,6 +39,7 @@ class Download(BaseModel):
     commit: str | None = None  # It is resumed at the commit that it began with.
     total: int = 0
     is_queued: bool = False  # whether the window is to go on with it unasked
+    is_cancelled: bool = False  # and its files not yet deleted
     asked_at: float = 0
 
     @field_validator("source")
@@ -62,6 +63,7 @@ class Download(BaseModel):
 class DownloadQueue:
     def __init__(self, models: ModelsFolder) -> None:
         self._models = models
+        self._saving = threading.Lock()
 
     def _folder(self, download: Download) -> Path:
         return self._models.downloads / download.id
@@ -79,9 +81,9 @@ class DownloadQueue:
     def save(self, download: Download, **changes: Any) -> Download:
         """Record a download, or change what is recorded of it."""
         self._models.check_present()
-        saved = self.get(download) or download.model_copy(update={"asked_at": time.time()})
-        saved = saved.model_copy(update=changes)
-        with replacing(self._folder(download) / _RECORD) as scratch:
+        with self._saving, replacing(self._folder(download) / _RECORD) as scratch:
+            saved = self.get(download) or download.model_copy(update={"asked_at": time.time()})
+            saved = saved.model_copy(update=changes)
             scratch.write_text(saved.model_dump_json(), encoding="utf-8")
         return saved
 
@@ -89,15 +91,9 @@ class DownloadQueue:
     def held(self, download: Download) -> Iterator[None]:
         """Keep other windows and commands off it."""
         self._models.check_present()
-        self._models.locks.mkdir(parents=True, exist_ok=True)
-        try:
-            held = FileLock(self._models.locks / f"{download.id}.lock").acquire(timeout=1)
-        except Timeout as error:
-            raise TryAgain(
-                f"{download.source.repo} is being downloaded by another window or command. "
-                "Wait for that."
-            ) from error
-        with held:
+        busy = f"{download.source.repo} is being downloaded by another window or command."
+        lock = self._models.locks / f"{download.id}.lock"
+        with self._models.in_use(), locked(lock, f"{busy} Wait for that."):
             yield
 
     def discard(self, download: Download) -> None:
@@ -121,13 +117,37 @@ class DownloadQueue:
             try:
                 yield
             except BaseException as error:
-                is_refused = isinstance(error, UserError) and not isinstance(error, TryAgain)
-                is_dropped = isinstance(error, Cancelled) and not progress.paused
-                is_wanted = (self.get(download) or download).is_queued or progress.paused
-                if is_refused or is_dropped or not (is_wanted or self.received(download)):
-                    self._delete(download)
+                self._after_failure(download, error, progress)
                 raise
             self._delete(download)
+
+    def _after_failure(self, download: Download, error: BaseException, progress: Progress) -> None:
+        if isinstance(error, Cancelled) and not progress.paused:
+            is_kept = False
+        elif isinstance(error, UserError) and not isinstance(error, TryAgain):
+            # The fault may be in what was to be done with the weights, or be mended on the hub.
+            names = (path.name.lower() for path in self._folder(download).glob("*/*"))
+            if is_kept := any(name.endswith((".gguf", ".safetensors", ".part")) for name in names):
+                self.save(download, commit=None)
+        else:
+            is_wanted = (self.get(download) or download).is_queued or progress.paused
+            is_kept = is_wanted or self.received(download) > 0
+        if not is_kept:
+            self._delete(download)
+
+    def _take_over(self, download: Download, targets: Sequence[Path]) -> None:
+        """The same files may have been asked for before in other words."""
+        for other in (other for other in self.all() if other.id != download.id):
+            names = [(t.parent.name, n) for t in targets for n in (t.name, f"{t.name}.part")]
+            if not (found := [n for n in names if self._folder(other).joinpath(*n).exists()]):
+                continue
+            with contextlib.suppress(TryAgain), self.held(other):
+                for name in found:
+                    if not (mine := self._folder(download).joinpath(*name)).exists():
+                        mine.parent.mkdir(parents=True, exist_ok=True)
+                        self._folder(other).joinpath(*name).replace(mine)
+                if not (other.is_queued or self.received(other)):
+                    self._delete(other)
 
     def fetch(
         self,
@@ -147,6 +167,7 @@ class DownloadQueue:
         targets = [self._place(download, repository, file) for file in files]
         with explained(repository.id):
             files = [hub.measured(repository, file, progress) for file in files]
+        self._take_over(download, targets)
         total = sum(file.size or 0 for file in files)
         here = sum(size_or_zero(path) or size_or_zero(part_of(path)) for path in targets)
         shown_total = total if all(file.size for file in files) else 0

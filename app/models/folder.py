@@ -1,12 +1,15 @@
 """The folder that holds the models which Lorikeet downloaded or made, and moving it."""
 
 import contextlib
+import filecmp
 import os
 import shutil
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
-from app.database import Database
+from filelock import FileLock, Timeout
+
+from app.database import Database, new_id
 from app.errors import TryAgain, UserError
 from app.files import check_room, remove_files, replacing
 from app.paths import Paths
@@ -36,6 +39,34 @@ class ModelsFolder:
                 f"The models folder, {path}, is not there. Connect its disk, or choose another."
             )
 
+    @contextlib.contextmanager
+    def _gate(self) -> Iterator[None]:
+        self.locks.mkdir(parents=True, exist_ok=True)
+        with locked(
+            self.locks / "moving.lock", "The models are being moved. Try again afterwards."
+        ):
+            yield
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Keep it where it is. Any number of threads and processes may do so at once."""
+        mark = self.locks / f"{new_id()}.user"
+        with contextlib.ExitStack() as stack:
+            stack.callback(remove_files, [mark])
+            with self._gate():
+                stack.enter_context(FileLock(mark))
+            yield
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        busy = "A model is being downloaded or imported. Pause that, or wait for it."
+        with self._gate():
+            for mark in self.locks.glob("*.user"):
+                with locked(mark, busy):
+                    pass
+                remove_files([mark])  # Its process was killed.
+            yield
+
     def move(
         self, target: Path, files: Sequence[Path], staying: Collection[Path], progress: Progress
     ) -> None:
@@ -62,6 +93,16 @@ class ModelsFolder:
         remove_and_prune([file for file, _ in pairs if file not in staying], source)
 
 
+@contextlib.contextmanager
+def locked(path: Path, if_busy: str) -> Iterator[None]:
+    try:
+        held = FileLock(path).acquire(timeout=1)
+    except Timeout as error:
+        raise TryAgain(if_busy) from error
+    with held:
+        yield
+
+
 def remove_and_prune(files: Sequence[Path], root: Path) -> None:
     """Delete files, and the folders below `root` that this empties."""
     remove_files(files)
@@ -76,6 +117,12 @@ def _copy_all(
     slow = []
     for old, new in pairs:
         new.parent.mkdir(parents=True, exist_ok=True)
+        if new.exists():  # The user has copied it already, or an earlier move was cut off.
+            if not filecmp.cmp(old, new):
+                raise UserError(
+                    f"Another file is at {new}. Move it away, or choose another folder."
+                )
+            continue
         try:
             os.link(old, new)  # On one disk that takes no time or room.
             made.append(new)

@@ -32,6 +32,7 @@ class Model:
     owned: bool  # whether we made the file, and so may delete it
     projector: Path | None = None
     owns_projector: bool = False
+    checksum: str | None = None
 
     @property
     def file(self) -> ModelFile:
@@ -58,6 +59,10 @@ class Model:
         return not all(map(size_or_zero, self.shards if self.facts.stamps[1:] else [self.path]))
 
     @property
+    def is_whole(self) -> bool:
+        return not self.is_missing and self.projector == self.file.projector
+
+    @property
     def disk_use(self) -> int:
         return self.facts.size + (size_or_zero(self.projector) if self.projector else 0)
 
@@ -66,7 +71,7 @@ class ModelLibrary:
     def __init__(self, database: Database, paths: Paths) -> None:
         self._database = database
         self._paths = paths
-        self._last_header: tuple[ModelFile, Gguf] | None = None
+        self._last_header: tuple[tuple[str, Path], Gguf] | None = None
         self._entries: dict[tuple[object, ...], Model] = {}
         self.folder = ModelsFolder(database, paths)
         self.downloads = DownloadQueue(self.folder)
@@ -102,9 +107,9 @@ class ModelLibrary:
         # A checkpoint on disk may have been trained further since, so it is imported anew.
         if isinstance(source, HubSource) or source.suffix.lower() == ".gguf":
             for model in known:
-                if model.source == origin and not model.is_missing:
+                if model.source == origin and model.is_whole:
                     return self._with_projector(self.current(model))
-        if name is not None and not any(model.is_missing for model in known):
+        if name is not None and all(model.is_whole for model in known):
             names.check_free(name, self.all(), "model")
 
         with contextlib.ExitStack() as stack:
@@ -113,11 +118,17 @@ class ModelLibrary:
                 stack.enter_context(self.downloads.working_on(download, progress))
             if quant or not (isinstance(source, Path) and source.suffix.lower() == ".gguf"):
                 self.folder.check_present()
+            stack.enter_context(self.folder.in_use())
             home = self.folder.path if self.folder.path.is_dir() else self.folder.usual
             (work := stack.enter_context(scratch_folder(home)) / new_id()).mkdir()
             acquisition = Acquisition(work, quant, progress)
             if isinstance(source, HubSource):
-                got = acquisition.from_hub(self.downloads, download)
+                present = {
+                    model.checksum: Acquired(model.path, model.name, model.file.projector)
+                    for model in known
+                    if model.checksum and not model.is_missing
+                }
+                got = acquisition.from_hub(self.downloads, download, present)
             else:
                 got = acquisition.from_disk(source)
             progress.check()
@@ -127,22 +138,26 @@ class ModelLibrary:
         self, got: Acquired, origin: str, name: str | None, work: Path | None = None
     ) -> Model:
         """Record a model's files. Those in the scratch folder `work` become ours."""
+
+        def stored(path: Path) -> str:
+            return f"{path.parent.name}/{path.name}" if path.parent == work else str(path)
+
         known = [m for m in self.all() if name is None or names.same(m.name, name)]
         if same_file := next((model for model in known if model.path == got.path), None):
-            return self._with_projector(self.current(same_file))
+            if work and got.projector and got.projector.parent == work:
+                work.rename(self.folder.path / work.name)
+                self._database.update("models", same_file.id, projector=stored(got.projector))
+            return self._with_projector(self.current(self.named(same_file.name)))
         facts = facts_of(read_gguf_set(got.path))
         # A model that went missing comes back as itself, so that its conversations go on.
         lost = next(
             (m for m in known if m.facts.describes_same_model(facts) and m.is_missing), None
         )
-
-        def stored(path: Path) -> str:
-            return f"{path.parent.name}/{path.name}" if path.parent == work else str(path)
-
         columns = {
             "path": stored(got.path),
             "projector": got.projector and stored(got.projector),
             "source": origin,
+            "checksum": got.checksum,
             "facts": facts.model_dump_json(),
         }
         with self._database.transaction():
@@ -156,8 +171,6 @@ class ModelLibrary:
                 name = names.check_free(name, self.all(), "model")
                 self._database.insert("models", id=new_id(), name=name, **columns)
             if work and got.path.parent == work:
-                if work.parent.parent != self.folder.path:
-                    raise UserError("The models folder was moved meanwhile. Add the model again.")
                 work.rename(self.folder.path / work.name)
         if lost:
             self._release(lost)
@@ -184,10 +197,7 @@ class ModelLibrary:
         return replace(model, facts=facts)
 
     def header(self, model: Model) -> Gguf:
-        last, key = (
-            self._last_header,
-            ModelFile(f"{model.facts.fingerprint}{model.path}", model.path),
-        )
+        last, key = self._last_header, (model.facts.fingerprint, model.path)
         if last is None or last[0] != key:
             last = self._last_header = (key, read_gguf_set(model.path))
         return last[1]
@@ -225,9 +235,7 @@ class ModelLibrary:
 
     def move_folder(self, target: Path | None, progress: Progress) -> None:
         """Move what we downloaded or made, and nothing else. None is the usual folder."""
-        with contextlib.ExitStack() as stack:
-            for download in self.downloads.all():
-                stack.enter_context(self.downloads.held(download))
+        with self.folder.alone():
             models = self.all()
             ours = {file for model in models for file in model.own_files}
             borrowed = {f for model in models for f in model.files if f not in model.own_files}
@@ -258,7 +266,7 @@ class ModelLibrary:
 def _model(row: sqlite3.Row, folder: Path) -> Model:
     path, projector = Path(row["path"]), Path(row["projector"]) if row["projector"] else None
     return Model(
-        **{column: row[column] for column in ("id", "name", "source", "template")},
+        **{column: row[column] for column in ("id", "name", "source", "template", "checksum")},
         path=folder / path,
         facts=ModelFacts.model_validate_json(row["facts"]),
         owned=not path.is_absolute(),

@@ -10,6 +10,7 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from app.engine.events import Device
 from app.errors import UserError
 from app.models import contents, quants
+from app.models.projectors import family
 from app.models.repository import RemoteFile, Repository
 from app.models.sources import HubSource
 
@@ -68,6 +69,8 @@ def _total(files: Sequence[RemoteFile]) -> int | None:
 def gguf_offers(repository: Repository, source: HubSource) -> list[Offer]:
     below = repository.below(repository.folder_of(source))
     usual, offers = {path: quant for quant, path in contents.by_quant(below).items()}, []
+    if len(set(map(family, contents.ggufs(below)))) > 1:
+        usual = {}  # Only the files' names tell its models apart.
     for path in contents.ggufs(below):
         try:
             shards, projector = contents.files_of(repository, path)

@@ -49,12 +49,3 @@ class Repository:
     def below(self, folder: str) -> dict[str, RemoteFile]:
         """Return the files at any depth, by their whole paths."""
         return {f.path: f for f in self.files if not folder or f.path.startswith(f"{folder}/")}
-
-    def holds_adapter(self, source: HubSource) -> bool:
-        names = {file.name.lower() for file in self.below(self.folder_of(source)).values()}
-        is_tagged = any(tag.startswith("base_model:adapter:") for tag in self.tags)
-        is_gguf_adapter = is_tagged and "gguf-my-lora" in self.tags
-        has_model = any(n.endswith(".gguf") or n.startswith("model") for n in names)
-        return is_gguf_adapter or (
-            "adapter_config.json" in names and not (has_model and source.quant)
-        )

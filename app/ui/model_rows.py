@@ -11,7 +11,7 @@ from app.models.facts import ModelFacts
 from app.models.finder import Found
 from app.models.library import Model
 from app.progress import Progress
-from app.ui.dialogs import pick
+from app.ui.dialogs import ConfirmDialog, pick
 from app.ui.dropdown import Dropdown
 from app.ui.language import tr, trn
 from app.ui.state.workspace import Workspace
@@ -95,7 +95,14 @@ class ModelList(QWidget):
         def choose() -> None:
             pick(self, tr("Choose the projector"), lambda p: use(Path(p)), folder=False)
 
-        use = partial(self._library.set_projector, model)
+        def use(path: Path) -> None:
+            replace = partial(self._library.set_projector, model, path)
+            if not (model.owns_projector and model.file.projector):
+                replace()
+                return
+            text = tr("The one that Lorikeet downloaded or made for it is deleted.")
+            ConfirmDialog(self, tr("Replace the projector?"), text, tr("Replace"), replace).open()
+
         entries = {
             tr("Locate its file…"): partial(self._locate, model),
             tr("Choose a projector for images…"): None if model.is_missing else choose,

@@ -53,7 +53,7 @@ class RepositoryView(QWidget):
         super().__init__()
         assert state.page and state.machine
         self._library, self._state, self._page = workspace.library, state, state.page
-        self._buttons: dict[Button, tuple[Offer, str]] = {}
+        self._buttons: dict[Button, tuple[Download, str]] = {}
         self._adapters = column()
         page, back = state.page, icon_button(tr("Back"), state.back, "left")
         title = column(label(str(page.source), "title"), label(_about(page), "small"), spacing=0)
@@ -64,12 +64,12 @@ class RepositoryView(QWidget):
             content.addWidget(notice_box(Notice(text, remedy=remedy)))
         if page.problem:
             content.addWidget(notice_box(Notice(page.problem, is_error=True)))
-        elif page.kind == "adapter":
-            content.addWidget(card_of([self._adapter_row(page.offers[0])]))
-        else:
+        if page.offers:
             best = recommended(page.offers, state.machine)
             ordered = sorted(page.offers, key=lambda offer: offer is not best)
             content.addWidget(card_of([self._row(o, state.machine, o is best) for o in ordered]))
+        if page.has_adapter:
+            content.addWidget(card_of([self._adapter_row()]))
         content.addLayout(self._adapters)
         if page.card:
             (card := MarkdownView()).setAccessibleName(tr("Model card"))
@@ -83,18 +83,20 @@ class RepositoryView(QWidget):
         self._show_adapters()
         self._refresh()
 
-    def _button(self, offer: Offer, *, is_best: bool) -> Button:
-        start = partial(self._library.download, Download(source=offer.source, kind=self._page.kind))
-        button = Button("", start, "primary" if is_best else "")
+    def _button(self, download: Download, name: str, *, is_best: bool) -> Button:
+        button = Button("", partial(self._library.download, download), "primary" if is_best else "")
         button.setMinimumWidth(128)
-        self._buttons[button] = (offer, offer.label or str(offer.source))
+        self._buttons[button] = (download, name)
         return button
 
-    def _adapter_row(self, offer: Offer) -> QWidget:
-        base, about = self._page.base, tr("It is checked against your models once it is here.")
+    def _adapter_row(self) -> QWidget:
+        page, about = self._page, tr("It is checked against your models once it is here.")
+        base = page.base if page.kind == "adapter" else ""
         if ours := [m.name for m in self._library.models if base and bases.is_same_model(base, m)]:
             about = tr("You have its base: {name}.", name=ours[0])
-        return entry_row("adapter", tr("Adapter"), about, self._button(offer, is_best=True))
+        download = Download(source=page.source, kind="adapter")
+        button = self._button(download, str(page.source), is_best=not page.offers)
+        return entry_row("adapter", tr("Adapter"), about, button)
 
     def _row(self, offer: Offer, machine: Machine, is_best: bool) -> QWidget:
         size = size_text(offer.download) if offer.download else tr("Size not given")
@@ -114,14 +116,17 @@ class RepositoryView(QWidget):
             [label(verdicts[fit], "bad" if fit == "too big" else "good")] if fit in verdicts else []
         )
         held = [column(STRETCH, chip, STRETCH) for chip in chips]
-        return entry_row("model", offer.label, about, *held, self._button(offer, is_best=is_best))
+        button = self._button(
+            Download(source=offer.source, kind="model"), offer.label, is_best=is_best
+        )
+        return entry_row("model", offer.label, about, *held, button)
 
     def _refresh(self) -> None:
-        kind, library = self._page.kind, self._library
-        models = {model.source for model in library.models if not model.is_missing}
-        for button, (offer, name) in self._buttons.items():
-            queued = library.downloads.row_of(Download(source=offer.source, kind=kind))
-            is_here = kind == "model" and offer.source.text in models
+        library = self._library
+        models = {model.source for model in library.models if model.is_whole}
+        for button, (download, name) in self._buttons.items():
+            queued = library.downloads.row_of(download)
+            is_here = download.kind == "model" and download.source.text in models
             is_coming = queued is not None and queued.state in ("queued", "running")
             button.setEnabled(not (is_here or is_coming))
             if is_here or is_coming:

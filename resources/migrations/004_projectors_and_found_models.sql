@@ -1,5 +1,7 @@
 -- The file that lets it see images. Relative or absolute, as its path is.
 ALTER TABLE models ADD COLUMN projector TEXT;
+-- The hub's SHA-256 of a downloaded GGUF, by which it is known under any address.
+ALTER TABLE models ADD COLUMN checksum TEXT;
 
 -- Unlike a setting, this must outlive a damaged settings file. With no row, it is the usual folder.
 CREATE TABLE models_folder (

@@ -5,7 +5,7 @@ import threading
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from app.chat.documents import read_document
 from app.chat.meter import Meter
@@ -19,7 +19,7 @@ from app.progress import Progress
 from app.settings import Sampling
 from tests.support import commands
 from tests.support.models import edit_json, edit_tensors, load_json
-from tests.support.pictures import encoded, picture
+from tests.support.pictures import encoded, picture, write_projector
 from tests.support.talking import CPU, ROUNDING, choice, ready
 
 # On a quantized tensor llama.cpp rounds the activations to eight bits too.
@@ -166,10 +166,33 @@ def test_stopping_inside_an_image_spoils_nothing(core, seer):
         (
             stop := threading.Timer(share * cold.details.usage.reading_seconds, progress.cancel)
         ).start()
-        endings.append(answer(core, choice(seer), chat, progress, settings).details.ending)
+        ending = answer(core, choice(seer), chat, progress, settings).details.ending
         stop.join()
-        assert error_of(answer(core, choice(seer), chat, settings=settings), expected) < ROUNDING
-    assert "cancelled" in endings
+        again = answer(core, choice(seer), chat, settings=settings)
+        assert error_of(again, expected) < ROUNDING
+        endings.append((ending, again.details.usage.cached_tokens))
+    # What is kept then ends just where an image begins, after the token that opens it.
+    ids = core.speakers.prompt(ready(core, seer, settings=settings), chat, Progress()).ids
+    assert {("cancelled", ids.index(mark) + 1) for mark in (-1, -2)} & set(endings)
+
+
+@pytest.mark.parametrize("kind", ["gemma3", "mlp"])
+def test_other_projectors_see_and_are_cached_rightly(core, tiny, tmp_path, kind):
+    """Gemma 3's cells attend both ways, and LLaVA's image has no tokens around it."""
+    model = core.models.set_projector(tiny, write_projector(tmp_path / "mmproj.gguf", kind, 64))
+    first = [("user", "look", ["wide"])]
+    chats = [
+        first,
+        [*first, ("assistant", "no", []), ("user", "and", ["tall", "tall"])],
+        [("user", "look", ["tall"])],
+    ]
+    warm = [answer(core, choice(model), chat) for chat in chats]
+    assert warm[1].details.usage.cached_tokens >= warm[0].details.usage.prompt_tokens
+    for chat, reply in zip(chats, warm, strict=True):
+        core.engine.unload()
+        cold = {c.id: c.logprob for c in answer(core, choice(model), chat).logprobs[0].top}
+        assert error_of(reply, {"logprobs": cold}) < ROUNDING
+    assert error_of(warm[0], {"logprobs": cold}) > ROUNDING
 
 
 def test_a_text_model_says_so_before_it_loads(core, tiny):
@@ -218,6 +241,17 @@ def test_a_photo_is_turned_upright(tmp_path, kind):
     assert not got.getexif()
 
 
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_beside_damaged_metadata(orientation):
+    (exif := Image.Exif()).update({0x0112: orientation, 0x011A: 72.0})
+    data = encoded(picture("wide"), "PNG", exif=exif)
+    expected = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+    mistyped = exif.tobytes().replace(b"\x01\x1a\x00\x05", b"\x01\x1a\x00\x02")
+    assert mistyped != exif.tobytes()
+    got = pixels_of(picture_from(encoded(picture("wide"), "PNG", exif=mistyped), "a"))
+    assert np.array_equal(got, expected)
+
+
 def test_a_large_photo_is_scaled_and_odd_modes_look_right():
     large = picture_from(encoded(picture("wide").resize((6000, 3900)), "JPEG"), "a").picture
     assert 0.99 * MOST_PIXELS < large.width * large.height <= MOST_PIXELS
@@ -238,7 +272,7 @@ def test_a_large_photo_is_scaled_and_odd_modes_look_right():
     [
         (encoded(picture("wide"), "JPEG")[:2000], "truncated or damaged"),
         (b"\0\0\0\x18ftypheic" + bytes(40), "Save it as JPEG"),
-        (encoded(Image.new("1", (3000, 2))), "long and thin"),
+        (encoded(Image.new("1", (40000, 200))), "long and thin"),
         (encoded(Image.new("1", (16000, 16000)), compress_level=1), "too many pixels"),
     ],
     ids=["cut", "heic", "thin", "huge"],

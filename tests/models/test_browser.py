@@ -115,3 +115,24 @@ def test_a_card_loses_its_layout_and_keeps_its_code():
     card = '<div align="center">\n    <b>M</b> [![ci](a.svg)](http://a)\n</div>\n'
     card += "<!-- x -->\n`<b>` a < b\n```\n<p>\n```"
     assert card_text(card) == "M\n\n\n`<b>` a < b\n```\n<p>\n```"
+
+
+def test_a_repository_with_a_model_and_an_adapter_offers_both(hub):
+    adapter = {"adapter_config.json": b"{}", "adapter_model.safetensors": bytes(100)}
+    hub.repos["me/both"] = adapter | {"unsloth.Q4_0.gguf": bytes(5000)}
+    hub.repos["me/converted"] = adapter | {"sql-f16.gguf": bytes(200)}
+    pages = map(page_of, hub.repos)
+    assert [(p.kind, len(p.offers), p.has_adapter) for p in pages] == [
+        ("model", 1, True),
+        ("adapter", 0, True),
+    ]
+
+
+def test_several_models_in_one_repository_are_told_apart(core, hub):
+    names = ["m-Instruct-Q4_0.gguf", "m-Q4_0.gguf", "m-Q8_0-imatrix.gguf"]
+    hub.repos["me/m"] = dict.fromkeys([*names, "m.imatrix.gguf"], b"x")
+    assert [(offer.label, offer.source.path) for offer in page_of("me/m").offers] == [
+        (n, n) for n in names
+    ]
+    with pytest.raises(UserError, match="holds several models"):
+        core.models.add("me/m:Q4_0", Progress())

@@ -306,3 +306,41 @@ def test_speed_follows_the_last_seconds():
     assert rate.measure(Step("a", 4200, 10_000), 2) == (100, 58)
     paces = [rate.measure(Step("a", 4200 + 10 * n, 10_000), 2 + n) for n in range(1, 21)]
     assert (paces[-1], rate.measure(Step("b", 5000, 10_000), 23)) == ((10, 560), None)
+
+
+def test_weights_outlive_a_failure_to_add_them(core, hub, weights, gguf):
+    def take_the_name(step):
+        if step.done and not core.models.all():
+            core.models.add(gguf("tiny", "q8_0"), Progress(), "mine")
+
+    with pytest.raises(UserError, match="another model named mine"):
+        core.models.add(SOURCE, Progress(take_the_name), "mine")
+    assert (add(core), len(hub.downloads())) == (weights, 1)
+
+
+def test_a_file_is_known_under_any_address(core, hub, weights):
+    interrupt(core, hub, 30_000)
+    model = core.models.add("me/m", Progress())
+    assert core.models.add(f"{hub.address}/me/m/blob/main/m-f16.gguf", Progress()) == model
+    assert [seen.range for seen in hub.downloads()] == [None, "bytes=30000-"]
+    assert not core.models.folder.downloads.exists()
+
+
+def test_the_folder_does_not_move_under_a_download(core, hub, weights, tmp_path):
+    def move(step):
+        if step.done == len(weights):
+            with pytest.raises(UserError, match="being downloaded or imported"):
+                core.models.move_folder(tmp_path / "new", Progress())
+
+    assert (add(core, Progress(move)), (tmp_path / "new").exists()) == (weights, False)
+
+
+def test_offline_a_cached_quantization_goes_by_its_name(core, hub, weights, monkeypatch, tmp_path):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    hub.repos["me/m"]["XL/m-UD-Q4_K_XL.gguf"] = weights
+    snapshot_download("me/m", allow_patterns="XL/*")
+    interrupt(core, hub, 30_000)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(UserError, match="Offline mode"):
+        add(core)
+    assert (core.models.add("me/m:Q4_K_XL", Progress()).owned, received(core)) == (False, 30_000)

@@ -248,3 +248,47 @@ def test_a_projector_is_downloaded_with_its_model(core, hub, seer, vision):
     for entry in (got, imported, local):
         core.models.remove(entry)
     assert list(core.paths.models.iterdir()) == []
+
+
+def test_a_move_never_touches_what_is_at_its_target(core, ours, disks, tmp_path):
+    copy = shutil.copytree(core.paths.models, tmp_path / "copy") / ours.path.relative_to(
+        core.paths.models
+    )
+    copy.write_bytes(b"mine")
+    with pytest.raises(UserError, match="Another file is at"):
+        core.models.move_folder(tmp_path / "copy", Progress())
+    assert copy.read_bytes() == b"mine"
+    shutil.copyfile(ours.path, copy)
+    core.models.move_folder(tmp_path / "copy", Progress(lambda step: pytest.fail("It was copied.")))
+    assert core.models.get(ours.id).path == copy
+
+
+def test_nothing_is_added_while_the_folder_moves(core, ours, tmp_path):
+    with core.models.folder.alone(), pytest.raises(UserError, match="being moved"):
+        core.models.add(tmp_path / "m", Progress())
+
+
+def test_projectors_on_the_hub_go_with_their_own_models(core, hub, seer, gguf):
+    model, projector = (file.read_bytes() for file in seer)
+    text = gguf("tiny").read_bytes()
+    hub.repos["me/two"] = {
+        "vl-q8_0.gguf": model,
+        "vl-vision-encoder.gguf": projector,
+        "text-f16.gguf": text,
+    }
+    hub.repos["me/odd"] = {"odd.gguf": text + bytes(32), "mmproj.gguf": projector}
+    assert (core.models.add("me/two:f16", Progress()).projector, hub.fetched()) == (
+        None,
+        ["text-f16.gguf"],
+    )
+    assert core.models.add("me/odd", Progress()).projector is None
+    (first := core.models.add("me/two:q8_0", Progress())).projector.unlink()
+    hub.requests.clear()
+    again = core.models.add("me/two:q8_0", Progress())
+    assert (again.id, again.projector.read_bytes(), hub.fetched()) == (
+        first.id,
+        projector,
+        ["vl-vision-encoder.gguf"],
+    )
+    core.models.remove(again)
+    assert not any(file.parent.exists() for file in again.files)

@@ -140,3 +140,6 @@ def test_an_adapter_stays_on_its_side_of_awq(core, plain, tiny, tmp_path):
     assert runs_on("me/tiny") == runs_on("") == [tiny]
     assert runs_on("me/tiny-AWQ") == [rescaled]
     assert rescaled in runs_on(str(tmp_path / "tiny"))
+    assert runs_on("me/other-AWQ") == []
+    named = core.models.add((tmp_path / "tiny").rename(tmp_path / "tiny-4bit"), Progress())
+    assert named in runs_on("/elsewhere/tiny-4bit")

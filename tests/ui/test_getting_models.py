@@ -1,9 +1,11 @@
 import asyncio
 import shutil
+import threading
 
 import pytest
 from PySide6.QtWidgets import QPushButton
 
+from app.models.download_queue import DownloadQueue
 from app.progress import Progress
 from app.ui.state import downloads
 from tests.support.driving import until, using
@@ -171,3 +173,34 @@ async def test_a_missing_model_is_located_and_the_folder_moved(core, home, gguf,
         await user.click("Retry in the current voice")
         await asyncio.sleep(0.1)
         assert (await user.last_reply())[0] == before
+
+
+async def test_a_download_cancelled_while_the_hub_is_silent_stays_cancelled(
+    home, hub, published, monkeypatch
+):
+    answers, look_up = threading.Event(), DownloadQueue.repository
+    monkeypatch.setattr(
+        DownloadQueue, "repository", lambda *given: answers.wait(60) and look_up(*given)
+    )
+    async with using(home) as user:
+        user.workspace.library.add("me/tiny-GGUF:f16", "model")
+        await user.sees("Starting")
+        await user.click("Cancel me/tiny-GGUF · F16")
+        user.workspace.catch_up()
+        (record,) = user.workspace.core.models.downloads.all()
+        assert (user.workspace.library.downloads.rows, record.is_queued) == ([], False)
+        answers.set()
+        await until(lambda: not user.workspace.core.models.downloads.all())
+    assert hub.downloads() == []
+
+
+async def test_a_download_moves_with_the_folder(home, hub, published, tmp_path):
+    hub.stall_at = 20_000
+    async with using(home) as user:
+        user.workspace.library.add("me/tiny-GGUF:f16", "model")
+        await user.sees("20 kB of")
+        hub.stall_at = None
+        user.workspace.library.move_models(tmp_path / "big")
+        await until(lambda: user.models.currentText() == "tiny-f16")
+        assert tmp_path / "big" in user.workspace.library.models[1].path.parents
+    assert [seen.range for seen in hub.downloads()] == [None, "bytes=20000-"]

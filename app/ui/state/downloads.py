@@ -3,14 +3,14 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from PySide6.QtCore import QObject, QTimer, Signal
 
 from app.adapters.lora import UnknownFields
-from app.errors import Cancelled, Disconnected
+from app.errors import Cancelled, Disconnected, TryAgain
 from app.models.download_queue import Download, DownloadQueue
 from app.progress import Progress, Rate, Step
 from app.ui.state.notices import sentence_for
@@ -58,6 +58,9 @@ class DownloadsState(QObject):
         left = {download.id for download in saved}
         self.rows = [row for row in self.rows if row.state != "paused" or row.download.id in left]
         for download in (download for download in saved if download.id not in shown):
+            if download.is_cancelled:
+                self._tasks.spawn(self._discard(download))
+                continue
             row = Row(download, "paused", self._queue.received(download), is_watched=False)
             self.rows.append(row)
             if download.is_queued:
@@ -74,7 +77,7 @@ class DownloadsState(QObject):
     def resume(self, row: Row, **changes: Any) -> None:
         if row.state not in ("queued", "running"):
             accepted = (*row.download.accepted, *row.unknown_fields)
-            changes = {"is_queued": True, "accepted": accepted} | changes
+            changes = {"is_queued": True, "is_cancelled": False, "accepted": accepted} | changes
             row.download, row.is_watched = self._queue.save(row.download, **changes), True
             self.rows += [row] * (row not in self.rows)
             self._line_up(row)
@@ -86,16 +89,31 @@ class DownloadsState(QObject):
         self.changed.emit()
 
     def cancel(self, row: Row) -> None:
-        async def discard() -> None:
-            if row is self._running:
-                await self._idle.wait()
-            if self.row_of(row.download) is None and self._queue.get(row.download):
-                await self._tasks.in_thread(lambda: self._queue.discard(row.download))
-
         row.progress.pause()  # Asking for it again at once then finds its files.
         self.rows = [other for other in self.rows if other is not row]
         self.changed.emit()
-        self._tasks.spawn(discard())
+        self._tasks.spawn(self._discard(row.download))
+        if self._queue.get(row.download):  # Its thread may outlast the window.
+            self._queue.save(row.download, is_queued=False, is_cancelled=True)
+
+    async def _discard(self, download: Download) -> None:
+        if self._running and self._running.download.id == download.id:
+            await self._idle.wait()
+        if self.row_of(download) is None and self._queue.get(download):
+            with contextlib.suppress(TryAgain):  # A command has taken it up.
+                await self._tasks.in_thread(lambda: self._queue.discard(download))
+
+    @contextlib.asynccontextmanager
+    async def held_back(self) -> AsyncIterator[None]:
+        """Let nothing download for a while, and then go on."""
+        waiting = [row for row in self.rows if row.state in ("queued", "running")]
+        for row in waiting:
+            row.progress.pause()
+        async with self._turn:
+            for row in waiting:
+                if row in self.rows and row.state in ("queued", "running"):
+                    self._line_up(row)
+            yield
 
     def _line_up(self, row: Row) -> None:
         rate = Rate()
@@ -119,25 +137,18 @@ class DownloadsState(QObject):
             self._running, self._idle = row, asyncio.Event()
             self.changed.emit()
             try:
-                entry = await self._tasks.in_thread(
-                    lambda: self._finish(download, progress), progress
-                )
+                entry = await self._tasks.in_thread(lambda: self._add(download, progress), progress)
             except Exception as error:
                 self._stopped(row, error if not progress.cancelled else Cancelled())
             else:
                 row.progress.cancel()  # It may have been paused and resumed too late to matter.
                 self.rows = [other for other in self.rows if other is not row]
+                self._tasks.spawn(self._discard(download))  # The library may have had it already.
                 self.finished.emit(row, entry)
             finally:
                 self._running = None
                 self._idle.set()
             self.changed.emit()
-
-    def _finish(self, download: Download, progress: Progress) -> object:
-        entry = self._add(download, progress)
-        if self._queue.get(download):  # The library had it already.
-            self._queue.discard(download)
-        return entry
 
     def _stopped(self, row: Row, error: Exception) -> None:
         saved = self._queue.get(row.download)

@@ -1,6 +1,7 @@
 """The library as the window sees it, and the long work under way on it."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +18,7 @@ from app.chat.core import Core
 from app.chat.records import AdapterChoice, VoiceChoice
 from app.errors import Cancelled, UserError
 from app.files import remove_files
+from app.models.contents import kinds_in
 from app.models.download_queue import Download, Kind
 from app.models.library import Model
 from app.models.sources import HubSource, hub_source, parse_source
@@ -205,15 +207,19 @@ class LibraryState(QObject):
         self._change_files(
             lambda progress: self._core.models.move_folder(target, progress),
             loaded if loaded and loaded.own_files else None,
+            is_move=True,
         )
 
-    def _change_files(self, work: Callable[[Progress], object], model: Model | None) -> None:
+    def _change_files(
+        self, work: Callable[[Progress], object], model: Model | None, *, is_move: bool = False
+    ) -> None:
         """Windows lets no open file be deleted, so the engine first lets go of `model`."""
 
         async def change() -> None:
             was_loaded = model is not None and model.id == self._engine.model_id
             await self._engine.release(model_id=model.id if model else None)
-            await self.work(work, "files", queue=self._adding)
+            async with self.downloads.held_back() if is_move else contextlib.nullcontext():
+                await self.work(work, "files", queue=self._adding)
             self.changed.emit()
             if was_loaded:
                 self._engine.warm(self._chat.voice)
@@ -338,4 +344,6 @@ def _kind_on_disk(source: str) -> Kind:
 def _kind_on_hub(source: HubSource, progress: Progress) -> Kind:
     from app.models.hub import open_repository  # Slow to import, and seldom needed.
 
-    return "adapter" if open_repository(source, progress).holds_adapter(source) else "model"
+    has_model, has_adapter = kinds_in(open_repository(source, progress), source)
+    names_model = has_model and bool(source.quant or source.path.lower().endswith(".gguf"))
+    return "adapter" if has_adapter and not names_model else "model"
