@@ -48,7 +48,7 @@ class BrowsePage(QWidget):
             spacing=6,
             margins=(0, 26, 0, 0),
         )
-        content = column(self._problem, self._body, STRETCH, margins=(0, 4, 0, 18))
+        content = column(self._problem, self._body, STRETCH, spacing=14, margins=(0, 4, 0, 18))
         self._scroll = scrolling(centred(content))
         # Below the page, so that a new download moves no button from under the pointer.
         self._downloads = DownloadList(workspace, whole=True)

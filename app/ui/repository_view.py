@@ -115,6 +115,8 @@ class RepositoryView(QWidget):
         chips += (
             [label(verdicts[fit], "bad" if fit == "too big" else "good")] if fit in verdicts else []
         )
+        for chip in chips:
+            chip.setMinimumWidth(0)  # In a narrow window, the size gives way and these do not.
         held = [column(STRETCH, chip, STRETCH) for chip in chips]
         button = self._button(
             Download(source=offer.source, kind="model"), offer.label, is_best=is_best

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from PySide6.QtWidgets import QFrame, QLineEdit
+from PySide6.QtWidgets import QFrame, QLineEdit, QSizePolicy
 
 from app.models import token
 from app.ui.language import tr
@@ -22,6 +22,7 @@ class TokenField(QFrame):
         self._saver, self._saved = Button(tr("Save"), self._save), label(tr("Saved"), "good")
         self._forget = Button(tr("Forget"), lambda: self._do(token.forget_token))
         self.setLayout(row(self.line, self._saver, self._saved, self._forget))
+        self.setSizePolicy(QSizePolicy.Policy.Maximum, QSizePolicy.Policy.Preferred)
         self._refresh()
 
     def _save(self) -> None:
