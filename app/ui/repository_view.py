@@ -85,7 +85,7 @@ class RepositoryView(QWidget):
 
     def _button(self, download: Download, name: str, *, is_best: bool) -> Button:
         button = Button("", partial(self._library.download, download), "primary" if is_best else "")
-        button.setMinimumWidth(128)
+        button.setMinimumWidth(140)
         self._buttons[button] = (download, name)
         return button
 
