@@ -13,7 +13,7 @@ from app.models.library import Model
 from app.progress import Progress
 from app.ui.dialogs import ConfirmDialog, pick
 from app.ui.dropdown import Dropdown
-from app.ui.language import tr, trn
+from app.ui.language import tr
 from app.ui.state.workspace import Workspace
 from app.ui.template_menu import template_entries
 from app.ui.widgets import (
@@ -149,7 +149,7 @@ class FoundList(QWidget):
         library, usable = self._workspace.library, [f for f in self._found if not f.is_checkpoint]
         top = row(label(tr("Found on this machine"), "heading"), STRETCH)
         if len(usable) > 1:
-            text = trn("Use it", "Use all {count}", len(usable))
+            text = tr("Use all {count}", count=len(usable))
             top.addWidget(Button(text, partial(library.use_found, usable), icon="plus"))
         body = column(top, card_of(list(map(self._row, self._found[: self._most]))))
         if (rest := len(self._found) - self._most) > 0:

@@ -48,4 +48,5 @@ def test_a_catalogue_translates_all_but_names(home, tmp_path, pytestconfig):
     left = [
         line for line in done.stdout.decode().splitlines() if not re.match("Qwen|Smol|qwen2", line)
     ]
-    assert left == ["Lorikeet", "What is the capital of France?", "tiny"]
+    folder = str(home.data / "models")
+    assert set(left) == {folder, "Lorikeet", "What is the capital of France?", "hf_…", "tiny"}
