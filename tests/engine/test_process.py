@@ -58,11 +58,13 @@ def test_stopping_in_the_middle_of_a_step_leaves_a_sound_cache(core, voice):
     core.engine.load(voice.model, CPU, Progress())
     progress = Progress()
     events = core.engine.run(job(voice, LONG), progress)
-    done = until(events, lambda event: event.done)[-1].done
+    # Progress within a step is an estimate, which stays below the step's end.
+    step = Pacing(135_000_000, core.engine.loaded.threads, on_gpu=False).size
+    until(events, lambda event: event.done >= step)
     threading.Timer(0.02, progress.cancel).start()
     assert [type(event) for event in events] == [Stopped]
     resumed = generate(core, voice, LONG)
-    assert resumed.ending.usage.cached_tokens == done
+    assert resumed.ending.usage.cached_tokens == step
     assert distance(resumed.logprobs, expected.logprobs) < ROUNDING
 
 
