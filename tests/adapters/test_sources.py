@@ -130,8 +130,9 @@ def test_a_mistyped_path_is_not_sent_to_the_hub(run, monkeypatch):
 def test_a_run_on_the_hub(core, hub, run):
     for folder in run.glob("checkpoint-*"):
         hub.publish("me/voice", folder, f"runs/{folder.name}/")
+    hub.branches.add("v2")
     latest = core.adapters.add("me/voice/runs@v2", Progress())
-    assert any(path.endswith("/revision/v2") for path, _ in hub.requests)
+    assert any(seen.path.endswith("/revision/v2") for seen in hub.requests)
     one = core.adapters.add("me/voice/runs/checkpoint-90", Progress())
     assert [step_of(a, run) for a in (latest, one)] == ["checkpoint-1000", "checkpoint-90"]
     hub.requests.clear()

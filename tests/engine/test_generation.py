@@ -106,7 +106,7 @@ def test_logits_that_are_not_numbers_stop_the_reply_with_a_remedy(core, tiny, tm
 
 
 def test_a_job_that_cannot_run_fails_alone(core, voice):
-    (refused,) = core.engine.run(Generate(voice=voice, prompt=(Image(b""),)), Progress())
+    (refused,) = core.engine.run(Generate(voice=voice, prompt=(Image(b"", 1, 1),)), Progress())
     assert "image" in refused.message
     assert all(isinstance(generate(core, voice, ids).ending, Failed) for ids in ([], [9999]))
     assert len(generate(core, voice, IDS).ids) == 8

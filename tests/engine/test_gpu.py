@@ -8,6 +8,7 @@ from app.engine.client import describe_build, plan_load
 from app.engine.events import Build, Device
 from app.engine.jobs import Describe, Load
 from app.engine.process import EngineProcess
+from app.engine.voice import ModelFile
 from app.errors import UserError
 from app.formats.gguf_file import read_gguf
 from app.progress import Progress
@@ -23,10 +24,11 @@ def build_with(*free, kind="gpu"):
 
 
 def test_auto_counts_weights_cache_buffers_and_adapters(gguf):
-    header = read_gguf(gguf("smol"))
+    header = read_gguf(path := gguf("smol"))
 
-    def layers(*free, adapters=0, **settings):
-        plan = plan_load(None, header, EngineSettings(**settings), build_with(*free), adapters)
+    def layers(*free, adapters=0, projector=None, **settings):
+        model = ModelFile("smol", path, projector)
+        plan = plan_load(model, header, EngineSettings(**settings), build_with(*free), adapters)
         return plan.gpu_layers
 
     assert (layers(), layers(500 * MB), layers(8000 * MB)) == (0, 0, 31)
@@ -34,6 +36,7 @@ def test_auto_counts_weights_cache_buffers_and_adapters(gguf):
     assert 0 < some < 31
     assert layers(1000 * MB, context=1024) > some > layers(1000 * MB, adapters=1000 * MB)
     assert layers(1000 * MB, flash_attn="off") < some < layers(1000 * MB, 1000 * MB)
+    assert layers(1000 * MB, projector=path) < some
     assert (layers(MB, gpu_layers=7), layers(gpu_layers=7)) == (7, 0)
 
 

@@ -20,6 +20,7 @@ class StandInHub(ThreadingHTTPServer):
         self.address = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.about = {}, {}  # files, and more fields for the API, by repository
         self.commits = {}
+        self.branches = {"main"}  # each names the latest commit
         self.requests = []
         self.answer = None  # (status, headers, body) to give to everything instead
         self.mishaps = []  # (a part of a path, such an answer), each given once
@@ -101,7 +102,7 @@ class _Handler(BaseHTTPRequestHandler):
         is_gated = hub.about.get(repo, {}).get("gated")
         if repo not in hub.repos or (is_shut and not is_gated):
             return self._send(404 if token else 401, {"X-Error-Code": "RepoNotFound"}, b"{}")
-        commit = hub.commit(repo) if revision in (None, "main") else revision
+        commit = hub.commit(repo) if revision in (None, *hub.branches) else revision
         if commit not in hub.commits:
             return self._send(404, {"X-Error-Code": "RevisionNotFound"}, b"{}")
         if route == "resolve" and is_shut:

@@ -75,5 +75,5 @@ async def test_a_file_that_cannot_be_read_leaves_the_draft_alone(home, tmp_path)
     async with using(home) as user:
         user.window.chat.composer.editor.setPlainText("kept")
         user.drop(tmp_path / "photo.png")
-        await user.sees("photo.png is a picture")
+        await user.sees("photo.png is not a picture that Lorikeet reads")
         assert (user.workspace.draft.draft.text, names(user)) == ("kept", [])
