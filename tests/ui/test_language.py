@@ -49,4 +49,4 @@ def test_a_catalogue_translates_all_but_names(home, tmp_path, pytestconfig):
         line for line in done.stdout.decode().splitlines() if not re.match("Qwen|Smol|qwen2", line)
     ]
     folder = str(home.data / "models")
-    assert set(left) == {folder, "Lorikeet", "What is the capital of France?", "hf_…", "tiny"}
+    assert left == sorted([folder, "Lorikeet", "What is the capital of France?", "hf_…", "tiny"])
