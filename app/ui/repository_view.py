@@ -125,10 +125,11 @@ class RepositoryView(QWidget):
 
     def _refresh(self) -> None:
         library = self._library
-        models = {model.source for model in library.models if model.is_whole}
         for button, (download, name) in self._buttons.items():
-            queued = library.downloads.row_of(download)
-            is_here = download.kind == "model" and download.source.text in models
+            queued, source = library.downloads.row_of(download), download.source.text
+            is_here = download.kind == "model" and any(
+                model.is_whole for model in library.models if model.source == source
+            )
             is_coming = queued is not None and queued.state in ("queued", "running")
             button.setEnabled(not (is_here or is_coming))
             if is_here or is_coming:
