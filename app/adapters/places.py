@@ -148,8 +148,8 @@ class _Hub(Place):
         self._repository = queue.repository(self._download, progress)
         folder = self._repository.folder_of(source)
         prefix = f"{folder}/" if folder else ""
-        inside = (file for file in self._repository.files if file.path.startswith(prefix))
-        self._files = {file.path.removeprefix(prefix): file for file in inside}
+        inside = self._repository.below(folder)
+        self._files = {path.removeprefix(prefix): file for path, file in inside.items()}
         self._chosen = source.path.removeprefix(prefix)
         name = "-".join([source.repo.rpartition("/")[2], *filter(None, folder.split("/"))])
         super().__init__(source, name)

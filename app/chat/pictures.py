@@ -1,4 +1,4 @@
-"""Images attached to a message, and whether a voice can look at them."""
+"""Images attached to a message."""
 
 import base64
 from collections.abc import Sequence

@@ -242,13 +242,17 @@ def shard_names(name: str) -> list[str]:
     return [f"{head}{n:05d}{tail}" for n in range(1, int(match["count"]) + 1)] or [name]
 
 
+def shard_paths(path: Path) -> list[Path]:
+    return [path.with_name(name) for name in shard_names(path.name)]
+
+
 def read_gguf_set(path: Path) -> Gguf:
     """Read a model from any one of its files."""
     chosen = read_gguf(path)
     count = chosen.metadata.get("split.count", 1)
     if count in (0, 1):
         return chosen
-    files = [path.with_name(name) for name in shard_names(path.name)]
+    files = shard_paths(path)
     if len(files) != count:
         raise UserError(
             f"{path.name} is one of {count} parts of a split model, but was renamed. "

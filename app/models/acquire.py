@@ -7,7 +7,7 @@ from pathlib import Path
 
 from app.engine.client import quantize
 from app.errors import UserError
-from app.files import check_room, find_file, read_json
+from app.files import check_room, find_file
 from app.formats import tokenizer_files
 from app.formats.gguf_file import SHARD_NAME, has_gguf_magic, read_gguf, read_gguf_set
 from app.formats.safetensors_file import read_safetensors
@@ -146,8 +146,7 @@ class Acquisition:
         # The small files come first, so that a refusal does not wait for gigabytes.
         small = [file for name, file in files.items() if name.lower() in _CHECKPOINT_FILES]
         folder = queue.fetch(download, repository, small, self.progress)[0].parent
-        config = read_json(find_file(folder, "config.json") or folder / "config.json")
-        checkpoint.check_importable(config, folder)
+        checkpoint.check_importable(checkpoint.read_config(folder), folder)
         weights = checkpoint.weight_names(find_file(folder, checkpoint.INDEX), list(files))
         everything = [*small, *(files[weight] for weight in weights)]
         queue.fetch(download, repository, everything, self.progress, checkpoint.room_to_import)

@@ -62,6 +62,15 @@ def weight_names(index: Path | None, present: list[str]) -> list[str]:
     return names
 
 
+def weight_files(folder: Path) -> list[Path]:
+    present = [path.name for path in folder.iterdir()]
+    return [folder / name for name in weight_names(find_file(folder, INDEX), present)]
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    return read_json(find_file(folder, "config.json") or folder / "config.json")
+
+
 def check_importable(config: dict[str, Any], folder: Path | None = None) -> Packing | None:
     """Refuse what the small files alone rule out. Return how the weights are packed."""
     read_tower(config, read_layout(config).shapes[EMBEDDING][1], folder)
@@ -82,10 +91,9 @@ def import_checkpoint(
 ) -> None:
     """Write `target`, a vision model's projector at `projector_path`, and scratch files beside."""
     progress.report("Reading the checkpoint")
-    config = read_json(find_file(folder, "config.json") or folder / "config.json")
+    config = read_config(folder)
     packing, layout = check_importable(config, folder), read_layout(config)
-    files = weight_names(find_file(folder, INDEX), [path.name for path in folder.iterdir()])
-    stored = {key: t for file in files for key, t in read_safetensors(folder / file).items()}
+    stored = {key: t for file in weight_files(folder) for key, t in read_safetensors(file).items()}
     weights, sight = with_packed_weights(stored, packing), []
     if tower := read_tower(config, layout.shapes[EMBEDDING][1], folder):
         visual = {TOWER.sub("", n): weights.pop(n) for n in list(weights) if TOWER.match(n)}

@@ -18,7 +18,7 @@ _GPTQ_OFFSETS = {"gptq": 1, "gptq_v2": 0}
 
 def read_packing(config: dict[str, Any], folder: Path | None = None) -> Packing | None:
     said = config.get("quantization_config") or config.get("quantization")
-    for name, tool in OLD_CONFIGS.items() if folder else ():
+    for name, tool in OLD_CONFIGS.items():
         if folder and isinstance(said or {}, dict) and (older := optional_json(folder, name)):
             said = {"quant_method": tool} | older | (said or {})
     if not said:

@@ -137,8 +137,8 @@ class DownloadQueue:
 
     def _take_over(self, download: Download, targets: Sequence[Path]) -> None:
         """The same files may have been asked for before in other words."""
+        names = [(t.parent.name, n) for t in targets for n in (t.name, f"{t.name}.part")]
         for other in (other for other in self.all() if other.id != download.id):
-            names = [(t.parent.name, n) for t in targets for n in (t.name, f"{t.name}.part")]
             if not (found := [n for n in names if self._folder(other).joinpath(*n).exists()]):
                 continue
             with contextlib.suppress(TryAgain), self.held(other):

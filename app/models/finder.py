@@ -6,8 +6,8 @@ from pathlib import Path
 
 from app.database import Database
 from app.errors import UserError
-from app.files import find_file, read_json, size_or_zero
-from app.formats.gguf_file import read_gguf_set, shard_names
+from app.files import size_or_zero
+from app.formats.gguf_file import read_gguf_set, shard_paths
 from app.models import checkpoint, projectors
 from app.models.acquire import Acquired
 from app.models.facts import ModelFacts, facts_of, stamp
@@ -50,7 +50,7 @@ class Finder:
                 if path.is_dir():
                     found.append(Found(sighting, _checkpoint_facts(path)))
                     continue
-                stamps = str([stamp(path.with_name(name)) for name in shard_names(path.name)])
+                stamps = str([stamp(file) for file in shard_paths(path)])
                 text = row["facts"] if row and row["stamps"] == stamps else self._read(path, stamps)
                 found += [Found(sighting, ModelFacts.model_validate_json(text))] if text else []
         for gone in cached:
@@ -76,14 +76,12 @@ class Finder:
 
 
 def _checkpoint_facts(folder: Path) -> ModelFacts:
-    config = read_json(find_file(folder, "config.json") or folder / "config.json")
+    config = checkpoint.read_config(folder)
     packing = checkpoint.check_importable(config, folder)
-    present = [path.name for path in folder.iterdir()]
-    weights = checkpoint.weight_names(find_file(folder, checkpoint.INDEX), present)
     context = config.get("max_position_embeddings")
     return ModelFacts(
         fingerprint="",
-        stamps=[(size_or_zero(folder / name), 0) for name in weights],
+        stamps=[(size_or_zero(file), 0) for file in checkpoint.weight_files(folder)],
         own_name="",
         architecture=str(config["model_type"]),
         quantization=packing.method.upper() if packing else "",

@@ -9,7 +9,7 @@ from app.database import Database, new_id
 from app.engine.voice import ModelFile
 from app.errors import UserError
 from app.files import remove_files, scratch_folder, size_or_zero
-from app.formats.gguf_file import Gguf, read_gguf, read_gguf_set, shard_names
+from app.formats.gguf_file import Gguf, read_gguf, read_gguf_set, shard_paths
 from app.models import names, projectors, quants
 from app.models.acquire import Acquired, Acquisition
 from app.models.download_queue import Download, DownloadQueue
@@ -43,7 +43,7 @@ class Model:
 
     @property
     def shards(self) -> list[Path]:
-        return [self.path.with_name(name) for name in shard_names(self.path.name)]
+        return shard_paths(self.path)
 
     @property
     def files(self) -> list[Path]:

@@ -69,21 +69,21 @@ def _total(files: Sequence[RemoteFile]) -> int | None:
 def gguf_offers(repository: Repository, source: HubSource) -> list[Offer]:
     below = repository.below(repository.folder_of(source))
     usual, offers = {path: quant for quant, path in contents.by_quant(below).items()}, []
-    if len(set(map(family, contents.ggufs(below)))) > 1:
+    if len(set(map(family, models := contents.ggufs(below)))) > 1:
         usual = {}  # Only the files' names tell its models apart.
-    for path in contents.ggufs(below):
+    for path in models:
         try:
             shards, projector = contents.files_of(repository, path)
         except UserError:
             continue  # Some of its shards are not there.
         size, name = _total([*shards, *filter(None, [projector])]), shards[0].name
-        by_name = usual.get(path, path) != path and not source.path
+        has_quant = usual.get(path, path) != path
         place = (
             replace(source, quant=usual[path])
-            if by_name
+            if has_quant and not source.path
             else replace(source, path=path, quant=None)
         )
-        label = usual[path].upper() if usual.get(path, path) != path else name
+        label = usual[path].upper() if has_quant else name
         offers.append(Offer(label, place, size, size, len(shards), projector is not None))
     return sorted(offers, key=lambda offer: (offer.size or 0, offer.label))
 

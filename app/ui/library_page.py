@@ -24,6 +24,7 @@ from app.ui.widgets import (
     clear,
     column,
     described,
+    empty_row,
     entry_row,
     icon_button,
     label,
@@ -63,8 +64,7 @@ class LibraryPage(QWidget):
         clear(self._sections)
         self.models.fill()
         adapters = [self._adapter_row(adapter) for adapter in self._library.adapters]
-        empty = label(tr("None yet. Drop one on this window."), "muted", centre=True)
-        card = card_of(adapters or [panel("", row(empty, margins=26))])
+        card = card_of(adapters or [empty_row(tr("None yet. Drop one on this window."))])
         self._sections.addWidget(panel("", column(self._heading("adapter"), card)))
         if voices := [self._voice_row(saved) for saved in self._voice.saved]:
             self._sections.addWidget(

@@ -22,6 +22,7 @@ from app.ui.widgets import (
     card_of,
     clear,
     column,
+    empty_row,
     entry_row,
     icon_button,
     label,
@@ -60,8 +61,8 @@ class ModelList(QWidget):
         words = self.filter.text().casefold().split()
         models = [model for model in every if all(w in model.name.casefold() for w in words)]
         none = tr("None has that name.") if every else tr("None yet. Drop one on this window.")
-        empty = [] if models else [panel("", row(label(none, "muted", centre=True), margins=26))]
-        self._rows.addWidget(card_of([*map(self._row, models[: self._most]), *empty]))
+        rows = list(map(self._row, models[: self._most]))
+        self._rows.addWidget(card_of(rows or [empty_row(none)]))
         if (rest := len(models) - self._most) > 0:
             self._rows.addWidget(Button(tr("Show more ({rest})", rest=rest), self._more, "quiet"))
 

@@ -82,6 +82,11 @@ def described(title: str, hint: str, *controls: QWidget) -> QFrame:
     return panel("", row(text, 8, *controls, margins=(16, 12, 14, 12)))
 
 
+def empty_row(text: str) -> QFrame:
+    """Make the row of a card that has no others."""
+    return panel("", row(label(text, "muted", centre=True), margins=26))
+
+
 def entry_row(icon: str, name: str, about: str, *controls: Item) -> QFrame:
     """Make a row for a card: a model or an adapter, and controls at the right."""
     text = column(label(name, "strong"), label(about, "small"), spacing=2)
