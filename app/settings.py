@@ -49,6 +49,8 @@ class EngineSettings(_Section):
     threads: Auto | Annotated[int, Field(ge=1, le=512)] = Field(
         default="auto", description="auto or a number from 1 to 512"
     )
+    parallel: int = Field(default=4, ge=1, le=64, description="a number from 1 to 64")
+    max_adapters: int = Field(default=8, ge=1, le=1000, description="a number from 1 to 1,000")
 
     def with_environment(self) -> "EngineSettings":
         return self.changed(engine_variables(), shown_as="LORIKEET_{variable}")
@@ -76,9 +78,17 @@ class Sampling(_Section):
     max_tokens: int | None = Field(default=None, ge=1, description="a number of tokens, from 1")
 
 
+class ServerSettings(_Section):
+    """Of the server in the window. `lorikeet serve` takes the port from here too."""
+
+    enabled: bool = False
+    port: int = Field(default=8484, ge=0, le=65535, description="a number from 0 to 65535")
+
+
 class Settings(_Section):
     engine: EngineSettings = EngineSettings()
     sampling: Sampling = Sampling()
+    server: ServerSettings = ServerSettings()
     theme: Literal["system", "light", "dark"] = "system"
     text_size: int = Field(default=15, ge=10, le=32)  # of messages, in pixels
 

@@ -63,7 +63,7 @@ def sampling_options(command: Command) -> Command:
 
 def engine_settings(core: Core, flags: Mapping[str, Any]) -> EngineSettings:
     """A flag beats a variable, which beats the saved setting."""
-    given = {key: flags[key] for key in EngineSettings.model_fields if flags[key] is not None}
+    given = {key: flags[key] for key in EngineSettings.model_fields if flags.get(key) is not None}
     variables = {key: value for key, value in engine_variables().items() if key not in given}
     settings = core.settings.load().engine.changed(variables, shown_as="LORIKEET_{variable}")
     return settings.changed(given, shown_as="--{flag}")

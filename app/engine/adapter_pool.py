@@ -1,10 +1,13 @@
 """The adapters in memory, and which of them are applied."""
 
+import time
 from dataclasses import dataclass
 
 from app.engine import llama
+from app.engine.jobs import Load
 from app.engine.voice import AdapterFile, Voice
 from app.errors import UserError
+from app.files import size_or_zero
 
 
 @dataclass(frozen=True)
@@ -14,18 +17,20 @@ class _Held:
 
 
 class AdapterPool:
-    """Keeps idle adapters up to a number of bytes, so that switching back costs nothing."""
+    """Keeps idle adapters up to a count and a size, so that switching back costs nothing."""
 
-    def __init__(self, model: llama.Model, context: llama.Context, budget: int) -> None:
+    def __init__(self, model: llama.Model, context: llama.Context, request: Load) -> None:
         self._model = model
         self._context = context
-        self._budget = budget
+        self._budget, self._most = request.adapter_bytes, request.max_adapters
         self._held: dict[str, _Held] = {}  # the least recently used first
         self._applied: tuple[AdapterFile, ...] = ()
 
-    def apply(self, voice: Voice) -> None:
+    def apply(self, voice: Voice) -> float:
+        """Return the seconds that it took."""
         if voice.adapters == self._applied:
-            return
+            return 0
+        began = time.perf_counter()
         # The context must let go of an adapter before it is freed.
         self._context.set_adapters({})
         self._applied = ()
@@ -37,6 +42,7 @@ class AdapterPool:
             strengths = self._load(voice)
         self._context.set_adapters(strengths)
         self._applied = voice.adapters
+        return time.perf_counter() - began
 
     def _load(self, voice: Voice) -> dict[int, float]:
         for adapter in voice.adapters:
@@ -46,12 +52,17 @@ class AdapterPool:
             self._held[adapter.digest] = held
         return {self._held[a.digest].handle: a.strength for a in voice.adapters}
 
+    def _size(self, adapter: AdapterFile) -> int:
+        """The file goes when its adapter is retrained or removed, even during a reply."""
+        held = self._held.get(adapter.digest)
+        return held.size if held else size_or_zero(adapter.path)
+
     def _evict(self, voice: Voice, budget: int) -> None:
-        wanted = {adapter.digest: adapter.path.stat().st_size for adapter in voice.adapters}
+        wanted = {adapter.digest: self._size(adapter) for adapter in voice.adapters}
         idle = [digest for digest in self._held if digest not in wanted]
         total = sum(wanted.values()) + sum(self._held[digest].size for digest in idle)
-        for digest in idle:
-            if total > budget:
+        for gone, digest in enumerate(idle):
+            if total > budget or len(wanted) + len(idle) - gone > self._most:
                 held = self._held.pop(digest)
                 self._model.free_adapter(held.handle)
                 total -= held.size

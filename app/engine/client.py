@@ -1,7 +1,7 @@
 """The engine as the rest of Lorikeet sees it. Its methods block, and any thread may call them."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -21,6 +21,10 @@ _ROOM_TO_LOOK = 768 << 20  # the compute buffers of a projector, for the largest
 _NOT_RUNNING = "The engine is not running. Send the message again to restart it."
 
 
+class Displaced(Cancelled):
+    """The model that some work was prepared for has given way to another."""
+
+
 @dataclass(frozen=True)
 class _Running:
     process: EngineProcess
@@ -36,6 +40,7 @@ class Engine:
         self._running: _Running | None = None
         self._loading = threading.Lock()
         self.loads = 0
+        self.reserved = False  # While it is, a guest may use the loaded model and load no other.
         self.on_death: Callable[[str], None] | None = None  # called on another thread
 
     @property
@@ -51,14 +56,28 @@ class Engine:
     def pid(self) -> int | None:
         return self._running.process.pid if self._running else None
 
+    def holding(self, model: ModelFile, settings: EngineSettings) -> Loaded | None:
+        """Return what is loaded, if it is this model with these settings."""
+        running = self._running
+        if running and (running.model, running.settings) == (model, settings):
+            return running.loaded if running.process.alive else None
+        return None
+
     def load(
-        self, model: ModelFile, settings: EngineSettings, progress: Progress, adapter_bytes: int = 0
+        self,
+        model: ModelFile,
+        settings: EngineSettings,
+        progress: Progress,
+        adapter_bytes: int = 0,
+        *,
+        guest: bool = False,
     ) -> Loaded:
         """Have this model loaded with these settings. If it is already, nothing happens."""
         with self._loading:
-            running = self._running
-            if running and self.loaded and (running.model, running.settings) == (model, settings):
-                return running.loaded
+            if loaded := self.holding(model, settings):
+                return loaded
+            if guest and self.reserved:
+                raise Displaced
             progress.report("Loading the model")
             self.unload()
             self._running = self._start(model, settings, progress, adapter_bytes)
@@ -99,11 +118,21 @@ class Engine:
         running = self._running
         return running.process.events(job, progress) if running else iter([Failed(_NOT_RUNNING)])
 
-    def tokenize(self, request: Tokenize, progress: Progress) -> tuple[int, ...]:
-        return tuple(self._process().result(request, progress))
+    def run_all(
+        self, jobs: Sequence[Job], progress: Progress, on: Loaded
+    ) -> Generator[tuple[int, Event], None, None]:
+        """Yield each event with its job's index. If the model gives way, they end as Stopped."""
+        return self._process(on).events_of(jobs, progress)
 
-    def spell(self, ids: Sequence[int], progress: Progress) -> tuple[bytes, ...]:
-        return tuple(self._process().result(Spell(tuple(ids)), progress))
+    def tokenize(
+        self, request: Tokenize, progress: Progress, on: Loaded | None = None
+    ) -> tuple[int, ...]:
+        return tuple(self._process(on).result(request, progress))
+
+    def spell(
+        self, ids: Sequence[int], progress: Progress, on: Loaded | None = None
+    ) -> tuple[bytes, ...]:
+        return tuple(self._process(on).result(Spell(tuple(ids)), progress))
 
     def score(
         self,
@@ -125,8 +154,11 @@ class Engine:
                     raise UserError(message)
         raise Cancelled
 
-    def _process(self) -> EngineProcess:
-        if (running := self._running) is None:
+    def _process(self, on: Loaded | None) -> EngineProcess:
+        running = self._running
+        if on and not (running and running.loaded is on):
+            raise Displaced
+        if running is None:
             raise UserError(_NOT_RUNNING)
         return running.process
 
@@ -152,7 +184,8 @@ def plan_load(
     else:
         layers = settings.gpu_layers if free else 0
     threads = hardware.default_threads() if settings.threads == "auto" else settings.threads
-    return Load(model, context, layers, settings.flash_attn, threads, adapter_bytes)
+    sharing = (settings.parallel, settings.max_adapters)
+    return Load(model, context, layers, settings.flash_attn, threads, adapter_bytes, *sharing)
 
 
 def _remedy(message: str, gpu_layers: int) -> str:

@@ -127,3 +127,4 @@ class Loaded:
     has_encoder: bool
     notes: tuple[str, ...] = ()
     sees: bool = False  # its projector is loaded
+    tool_template: str | None = None  # Hermes models keep a second one, for requests with tools.

@@ -54,9 +54,16 @@ class Generate:
     seed: int | None = None
     stop: tuple[str, ...] = ()
     max_tokens: int | None = None
+    presence_penalty: float = 0.0  # These two count the reply's own tokens, as OpenAI's do.
+    frequency_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    grammar: str | None = None  # in llguidance's Lark
     end_tokens: frozenset[int] = frozenset()  # besides the model's own
     top_logprobs: int | None = None
     continues: bool = False  # the prompt ends inside a reply, so a first space is part of it
+    written: tuple[int, ...] = ()  # what an earlier run of this job sent, which is not sent again
+    # Waking the parent for each token would take a core from llama.cpp each time.
+    send_every: float = 0.04
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,6 +122,8 @@ class Load:
     flash_attn: str
     threads: int
     adapter_bytes: int  # how much idle adapters may hold
+    parallel: int = 4  # how many jobs of one voice share a batch
+    max_adapters: int = 8
 
 
 @dataclass(frozen=True)

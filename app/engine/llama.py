@@ -9,7 +9,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import llama_cpp as c
 import numpy as np
@@ -23,8 +23,8 @@ from app.formats.tensors import Floats
 
 BATCH = 512
 # Each output row holds a logit per token of the vocabulary, so a full batch of them is 300 MB.
-MAX_OUTPUTS = 32
-SLOTS = 4
+_MAX_OUTPUTS = 32
+_FEWEST_SLOTS = 4
 Outcome = Literal["done", "full", "aborted"]
 
 _LIBRARIES = Path(os.environ.get("LLAMA_CPP_LIB_PATH") or Path(c.__file__).parent / "lib")
@@ -223,6 +223,15 @@ def _false_override(key: str) -> Any:
     return overrides
 
 
+class Part(NamedTuple):
+    """Tokens to append to a slot, with logits kept for the last `outputs` of them."""
+
+    slot: int
+    tokens: Sequence[int]
+    position: int
+    outputs: int
+
+
 class Context:
     """The KV cache and the compute buffers. Its slots share one pool of cells."""
 
@@ -230,13 +239,15 @@ class Context:
         self, model: Model, request: Load, should_abort: Callable[[], bool], batch: int = BATCH
     ) -> None:
         self._vocab_size = model.vocab.size
+        # Slots beyond one batch let other voices in. They take memory only in a recurrent model.
+        slots = max(request.parallel * (2 if model.can_rewind else 1), _FEWEST_SLOTS)
         # An encoder takes its whole input in one batch, and keeps one result.
-        self.slots = 1 if model.has_encoder else SLOTS
-        self.batch = batch = request.context if model.has_encoder else batch
+        self.slots = 1 if model.has_encoder else min(slots, request.context)
+        batch = request.context if model.has_encoder else batch
         params = c.llama_context_default_params()
         params.n_ctx, params.n_batch, params.n_ubatch = request.context, batch, batch
         params.n_seq_max, params.kv_unified = self.slots, self.slots > 1
-        params.n_outputs_max = MAX_OUTPUTS
+        self.outputs = params.n_outputs_max = max(_MAX_OUTPUTS, self.slots)
         params.n_threads = params.n_threads_batch = request.threads
         params.flash_attn_type = FLASH_ATTN[request.flash_attn]
         log: list[str] = []
@@ -248,6 +259,7 @@ class Context:
         refused = re.search(r"Flash Attention not supported|flash_attn .* off", "".join(log))
         self.flash_attn = request.flash_attn != "off" and not refused
         self.size: int = min(request.context, c.llama_n_ctx_seq(self._handle))
+        self.batch = min(batch, c.llama_n_batch(self._handle))
         self.threads: int = c.llama_n_threads(self._handle)
         self._memory = c.llama_get_memory(self._handle)
         if not self._memory or model.is_diffusion:
@@ -265,23 +277,18 @@ class Context:
             raise failure("apply the adapter")
 
     def encode(self, tokens: Sequence[int]) -> Outcome:
-        return self._process(c.LLAMA_PROCESS_TYPE_ENCODE, 0, tokens, 0, 0)
+        return self.process([Part(0, tokens, 0, 0)], c.LLAMA_PROCESS_TYPE_ENCODE)
 
-    def decode(self, slot: int, tokens: Sequence[int], position: int, outputs: int) -> Outcome:
-        """Append tokens to a slot, and keep logits for the last `outputs` of them."""
-        return self._process(c.LLAMA_PROCESS_TYPE_DECODE, slot, tokens, position, outputs)
-
-    def _process(
-        self, kind: int, slot: int, tokens: Sequence[int], position: int, outputs: int
-    ) -> Outcome:
+    def process(self, parts: Sequence[Part], kind: int = c.LLAMA_PROCESS_TYPE_DECODE) -> Outcome:
         c.llama_batch_ext_clear(self._batch)
-        for index, token in enumerate(tokens):
-            c.llama_batch_ext_add_token(self._batch, slot, token)
-            c.llama_batch_ext_set_pos(self._batch, index, c.llama_pos(position + index))
-            if index >= len(tokens) - outputs:
-                c.llama_batch_ext_set_output_logits(self._batch, index, True)
-        # The callback runs after every operation, which is too dear for one token's short step.
-        if len(tokens) > 1:
+        for slot, tokens, position, outputs in parts:
+            for offset, token in enumerate(tokens):
+                index = c.llama_batch_ext_add_token(self._batch, slot, token)
+                c.llama_batch_ext_set_pos(self._batch, index, c.llama_pos(position + offset))
+                if offset >= len(tokens) - outputs:
+                    c.llama_batch_ext_set_output_logits(self._batch, index, True)
+        # The callback runs after every operation, which is too dear for the short step of replies.
+        if any(len(part.tokens) > 1 for part in parts):
             return self.abortable(lambda handle: c.llama_process(handle, kind, self._batch))
         return self._outcome(c.llama_process(self._handle, kind, self._batch))
 
@@ -316,7 +323,7 @@ class Context:
         c.llama_memory_seq_cp(self._memory, source, target, -1, -1)
 
 
-@functools.lru_cache(maxsize=1)
+@functools.lru_cache(maxsize=_MAX_OUTPUTS)
 def _floats_at(address: int, count: int) -> Floats:
     memory: Any = (ctypes.c_float * count).from_address(address)
     return np.frombuffer(memory, np.float32)

@@ -6,6 +6,7 @@ _FEWEST, _MOST = 8, 512
 _CPU_SECONDS, _GPU_SECONDS = 10.0, 0.25
 _FLOPS_PER_THREAD = 40e9
 _FIRST_GPU_STEP = 16
+_SHARED_SECONDS, _FEWEST_SHARED = 1.0, 32
 
 
 class Pacing:
@@ -18,6 +19,14 @@ class Pacing:
         self.size = _MOST
         while self.size > _FEWEST and self.size > (_FIRST_GPU_STEP if on_gpu else guess):
             self.size //= 2
+
+    @property
+    def shared_size(self) -> int:
+        """The size while other replies wait for each step."""
+        size = self.size
+        while size > _FEWEST_SHARED and size > _SHARED_SECONDS * self.tokens_per_second:
+            size //= 2
+        return size
 
     def record(self, tokens: int, seconds: float) -> None:
         if tokens * 2 <= self.size:

@@ -1,10 +1,11 @@
 """Our end of one engine process: requests out, events in, and a cause when it dies."""
 
+import contextlib
 import itertools
 import queue
 import signal
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 from app.child import Child
@@ -20,6 +21,7 @@ _ENVIRONMENT = {
 _ILLEGAL_INSTRUCTION = (-signal.SIGILL, 0xC000001D)
 _BAD_MEMORY_ACCESS = (-signal.SIGSEGV, 0xC0000005)
 _KILLED = -9
+_Inbox = queue.SimpleQueue[tuple[int, Event]]
 
 
 def cause_of_death(code: int, last_lines: Iterable[str]) -> str:
@@ -45,7 +47,7 @@ class EngineProcess:
         self._on_death = on_death
         self._ids = itertools.count()
         self._lock = threading.Lock()
-        self._waiting: dict[int, queue.SimpleQueue[Event]] = {}
+        self._waiting: dict[int, _Inbox] = {}
         self._last_word: Ending | None = None  # set once the process is gone, or is going
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
@@ -56,31 +58,45 @@ class EngineProcess:
 
     def events(self, request: Request, progress: Progress) -> Iterator[Event]:
         """Yield a request's events, of which the last, and only the last, is an Ending."""
-        inbox: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        with contextlib.closing(self.events_of([request], progress)) as events:
+            for _, event in events:
+                yield event
+
+    def events_of(
+        self, requests: Sequence[Request], progress: Progress
+    ) -> Generator[tuple[int, Event], None, None]:
+        """Send them all at once, and yield each event with its request's index."""
+        inbox: _Inbox = queue.SimpleQueue()
         with self._lock:
-            request_id = next(self._ids)
-            self._waiting[request_id] = inbox
-            if self._last_word:
-                inbox.put(self._last_word)
-        self._child.send((request_id, request))
+            indices = {next(self._ids): index for index in range(len(requests))}
+            self._waiting |= dict.fromkeys(indices, inbox)
+            if ending := self._last_word:
+                for request_id in indices:
+                    inbox.put((request_id, ending))
+        for request_id, index in indices.items():
+            self._child.send((request_id, requests[index]))
+        unfinished = dict(indices)
 
         def stop() -> None:
-            if isinstance(request, Job):
-                self._child.send((request_id, Cancel()))
-            else:
-                inbox.put(Stopped())  # Its caller ends the process if the work must end too.
+            for request_id, index in unfinished.copy().items():
+                if isinstance(requests[index], Job):
+                    self._child.send((request_id, Cancel()))
+                else:  # Its caller ends the process if the work must end too.
+                    inbox.put((request_id, Stopped()))
 
-        event: Event | None = None
         try:
             with progress.interrupted_by(stop):
-                while not isinstance(event, Ending):
-                    event = _wait(inbox)
-                    yield event
+                while unfinished:
+                    request_id, event = _wait(inbox)
+                    if (index := unfinished.get(request_id, -1)) >= 0:
+                        if isinstance(event, Ending):
+                            del unfinished[request_id]
+                        yield index, event
         finally:
             with self._lock:
-                del self._waiting[request_id]
-            if not isinstance(event, Ending):
-                stop()
+                for request_id in indices:
+                    del self._waiting[request_id]
+            stop()
 
     def result(self, request: Request, progress: Progress, label: str = "") -> Any:
         """Wait for a request's value, and raise if it has none."""
@@ -98,17 +114,16 @@ class EngineProcess:
 
     def _read(self) -> None:
         while (message := self._child.receive()) is not None:
-            request_id, event = message
-            if inbox := self._waiting.get(request_id):
-                inbox.put(event)
+            if inbox := self._waiting.get(message[0]):
+                inbox.put(message)
         cause = cause_of_death(self._child.close(), self._child.last_lines)
         with self._lock:
             ending = self._last_word = self._last_word or Failed(f"The engine stopped: {cause}.")
-            inboxes = list(self._waiting.values())
+            inboxes = list(self._waiting.items())
         if isinstance(ending, Failed) and self._on_death:
             self._on_death(self, ending.message)
-        for inbox in inboxes:
-            inbox.put(ending)
+        for request_id, inbox in inboxes:
+            inbox.put((request_id, ending))
 
     def close(self) -> None:
         with self._lock:
@@ -123,7 +138,7 @@ class EngineProcess:
         self.close()
 
 
-def _wait(inbox: queue.SimpleQueue[Event]) -> Event:
+def _wait(inbox: _Inbox) -> tuple[int, Event]:
     while True:
         try:
             return inbox.get(timeout=0.2)  # On Windows, Ctrl+C cannot break an endless wait.

@@ -1,24 +1,18 @@
 """A job in progress: the tokens that it needs read, and what it does with their logits."""
 
-import secrets
 import time
 from collections.abc import Callable
-
-import numpy as np
 
 from app.engine import llama
 from app.engine.cells import Cells, check_tokens
 from app.engine.events import Candidate, Event, Finished, Logprobs, Reason, Text, Usage
 from app.engine.jobs import Generate, Job, Score
-from app.engine.logits import likeliest, log_softmax, ranked
+from app.engine.logits import log_softmax, ranked
+from app.engine.sampler import Sampler
 from app.engine.text_stream import TextStream
 from app.engine.tokenizer import Tokenizer
 from app.errors import UserError
 from app.formats.tensors import Floats
-from app.formats.tokenizer_files import REASONING_TAGS
-
-_SEND_EVERY_SECONDS = 0.04
-_RANDOM_SEED = 0xFFFFFFFF  # llama.cpp takes this one value to mean "any"
 
 
 class Run:
@@ -42,6 +36,11 @@ class Run:
                 f"The prompt needs {needed:,} tokens, and the context holds "
                 f"{self._context_size:,}. Shorten it, or raise the context size."
             )
+
+    @property
+    def tokens_to_come(self) -> int:
+        """Return the most that it may yet add to `tokens`."""
+        return 0
 
     def take(self, logits: Floats, emit: Callable[[Event], None]) -> None:
         """Use the logits of the position `next_output`."""
@@ -89,42 +88,52 @@ class GenerateRun(Run):
         tokenizer: Tokenizer,
     ) -> None:
         super().__init__(job, cells, model, context_size)
-        self.next_output -= 1
         self._job = job
         self._tokenizer = tokenizer
         self._stream = TextStream(job.stop)
         self._reason: Reason | None = None
-        self._written = 0
-        self._unsent, self._sent_to = "", len(self.tokens)
+        self._written, self._unsent = 0, ""
         self._first_at = self._last_at = self._sent_at = 0.0
+        # A control token is never shown, so a stop string that names one is matched here.
+        named = (tokenizer.vocabulary.control.get(stop) for stop in job.stop)
+        self._end_tokens = {
+            *job.end_tokens,
+            *tokenizer.vocabulary.end_tokens,
+            *(token for token in named if token is not None),
+        }
+        self._sampler = Sampler(
+            job, self.prompt, model.vocab, tokenizer, self._end_tokens, context_size
+        )
+        for token in job.written:
+            self._add(token)
+        self._unsent, self._sent_to = "", len(self.tokens)
+        self.next_output = len(self.tokens) - 1
 
-        window = min(context_size if job.repeat_last_n < 0 else job.repeat_last_n, context_size)
-        window = 0 if job.repeat_penalty == 1 else window
-        seed = secrets.randbelow(_RANDOM_SEED) if job.seed is None else job.seed % _RANDOM_SEED
-        self._chain = llama.SamplerChain(job, model.vocab.size, window, seed)
-        for token in [t for t in self.prompt if t >= 0][-window:] if window else ():
-            self._chain.accept(token)
-        # A penalty pushes at most `window` tokens down, so the winners come from this many.
-        kept = 1 if job.temperature <= 0 else job.top_k
-        self._contenders = kept + window if kept and job.repeat_penalty >= 1 else model.vocab.size
+    @property
+    def tokens_to_come(self) -> int:
+        return (self._job.max_tokens or self._context_size) - self._written
 
     def take(self, logits: Floats, emit: Callable[[Event], None]) -> None:
         super().take(logits, emit)
         logprobs = None if self._job.top_logprobs is None else log_softmax(logits)
-        token = self._sample(logits)
-        self._written += 1
+        if (token := self._sampler.choose(logits)) is None:
+            self._reason = "end"
+            return
+        self._add(token)
         self._last_at = time.perf_counter()
         self._first_at = self._first_at or self._last_at
-        self.tokens.append(token)
-        ended = self._is_end(token)
-        text = "" if ended else self._stream.feed(self._shown(token))
-        self._unsent += text
-        # Waking the parent for each token would take a core from llama.cpp each time.
-        if logprobs is not None or self._last_at - self._sent_at >= _SEND_EVERY_SECONDS:
+        if logprobs is not None or self._last_at - self._sent_at >= self._job.send_every:
             self._send(emit, None if logprobs is None else self._report(token, logprobs))
-        if ended:
+
+    def _add(self, token: int) -> None:
+        self._written += 1
+        self.tokens.append(token)
+        if token in self._end_tokens or self._model.vocab.ends_generation(token):
             self._reason = "end"
-        elif self._stream.stopped:
+            return
+        self._sampler.accept(token)
+        self._unsent += self._stream.feed(self._shown(token))
+        if self._stream.stopped:
             self._reason = "stop_string"
         elif self._written == self._job.max_tokens:
             self._reason = "token_limit"
@@ -135,28 +144,8 @@ class GenerateRun(Run):
         emit(Text(self._unsent, logprobs, tuple(self.tokens[self._sent_to :])))
         self._unsent, self._sent_to, self._sent_at = "", len(self.tokens), self._last_at
 
-    def _sample(self, logits: Floats) -> int:
-        if self._model.vocab.suppressed:
-            logits[self._model.vocab.suppressed] = -np.inf
-        ids = likeliest(logits, self._contenders)
-        token = self._chain.choose(ids, logits[ids])
-        self._chain.accept(token)
-        return token
-
-    def _is_end(self, token: int) -> bool:
-        vocab = self._model.vocab
-        if token in self._job.end_tokens or token in self._tokenizer.end_tokens:
-            return True
-        # A control token is never shown, so a stop string that names one is matched here.
-        named = token in self._tokenizer.control and vocab.text(token) in self._job.stop
-        return named or vocab.ends_generation(token)
-
     def _shown(self, token: int) -> bytes:
-        vocab = self._model.vocab
-        # Some models make their reasoning marks control tokens, and the reply is parsed by them.
-        if token in self._tokenizer.control and vocab.text(token) not in REASONING_TAGS:
-            return b""
-        piece = vocab.piece(token)
+        piece = self._tokenizer.shown(token)
         opens_reply = self._written == 1 and self._tokenizer.adds_space and not self._job.continues
         return piece.removeprefix(b" ") if opens_reply else piece
 
@@ -173,13 +162,14 @@ class GenerateRun(Run):
     def usage(self) -> Usage:
         reading = (self._first_at or time.perf_counter()) - self._started
         writing = self._last_at - self._first_at
-        return Usage(len(self.prompt), self.cached or 0, self._written, reading, writing)
+        cached = min(self.cached or 0, len(self.prompt))
+        return Usage(len(self.prompt), cached, self._written, reading, writing)
 
     def close(self, emit: Callable[[Event], None]) -> None:
         self._unsent += self._stream.flush()
         if self._unsent or self._sent_to < len(self.tokens):
             self._send(emit, None)
-        self._chain.free()
+        self._sampler.free()
 
 
 def begin(

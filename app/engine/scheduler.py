@@ -1,10 +1,10 @@
-"""The engine's loop: choose a job, run one short step of it, record the result."""
+"""The engine's loop: choose a batch of jobs, run one short step of it, record the result."""
 
+import contextlib
 import math
 import threading
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from app.engine import llama, runs
@@ -13,7 +13,8 @@ from app.engine.cells import lay_out
 from app.engine.events import Ending, Event, Failed, Stopped, Usage, Working
 from app.engine.jobs import Job, Load
 from app.engine.pacing import Pacing
-from app.engine.slots import Slot, Slots
+from app.engine.roster import Entry, Roster, Seat
+from app.engine.slots import Slots
 from app.engine.tokenizer import Tokenizer
 from app.errors import UserError, explain
 
@@ -23,15 +24,11 @@ if TYPE_CHECKING:
 _REPORT_EVERY_SECONDS = 0.3
 # Where an image's cells attend to each other both ways, all of them must be in one batch.
 _WHOLE_IMAGE_BATCH = 2048
+# A voice whose adapters had to be read from the disk keeps its turn for this many times as long.
+_WORK_PER_LOADING = 10
+_FAULTS = (UserError, OSError, MemoryError)
 
-
-@dataclass(eq=False)
-class _Entry:
-    id: int
-    job: Job
-    emit: Callable[[Event], None]
-    run: runs.Run | None = None
-    cancelled: bool = False
+Plan = list[tuple[Seat, llama.Part]]
 
 
 class Scheduler:
@@ -52,15 +49,16 @@ class Scheduler:
         if projector:
             projector.should_abort = self._between_operations
         self._slots = Slots(model, self.context)
-        self._adapters = AdapterPool(model, self.context, request.adapter_bytes)
+        self._roster = Roster(self._slots, self.context.size, request.parallel)
+        self._adapters = AdapterPool(model, self.context, request)
         self._pacing = Pacing(model.parameters, request.threads, on_gpu=request.gpu_layers > 0)
         self._changed = threading.Condition()
-        self._entries: dict[int, _Entry] = {}
-        self._current: _Entry | None = None
-        self._slot: Slot | None = None  # the current job's, until another job has a turn
+        self._entries: dict[int, Entry] = {}
+        self._unsettled = False  # whether something has happened that may change who is seated
+        self._batch: list[Seat] = []
 
     def _between_operations(self) -> bool:
-        """Return whether to abort. llama.cpp asks this all through a step of several tokens."""
+        """Return whether to abort. llama.cpp asks this all through a step that reads a prompt."""
         if (now := time.perf_counter()) > self._report_at:
             self._report_at = now + _REPORT_EVERY_SECONDS
             self._report(now)
@@ -68,120 +66,175 @@ class Scheduler:
 
     def submit(self, job_id: int, job: Job, emit: Callable[[Event], None]) -> None:
         with self._changed:
-            self._entries[job_id] = _Entry(job_id, job, emit)
-            if self._current and job.priority < self._current.job.priority:
-                self._interrupted = True
+            self._entries[job_id] = Entry(job_id, job, emit)
+            self._interrupted |= any(job.priority < seat.entry.job.priority for seat in self._batch)
+            self._unsettled = True
             self._changed.notify()
 
     def cancel(self, job_id: int) -> None:
         with self._changed:
             if entry := self._entries.get(job_id):
-                entry.cancelled = True
-                self._interrupted |= entry is self._current
+                entry.cancelled = self._unsettled = True
+                # Another job's half-read prompt is not thrown away for one token of this one's.
+                reading = [seat.entry for seat in self._batch if seat.unread > 1]
+                self._interrupted |= entry in reading or not reading
 
     def run_forever(self) -> None:
         while True:
-            entry = self._choose()
-            ending: Ending | None
-            try:
-                ending = Stopped(_usage(entry)) if entry.cancelled else self._step(entry)
-            except (UserError, OSError, MemoryError) as error:
-                if self._slot:
-                    self._slots.clear(self._slot)
-                ending = Failed(explain(error) or "", _usage(entry))
-            if ending:
-                self._end(entry, ending)
+            with self._changed:
+                self._changed.wait_for(lambda: self._entries)
+                unsettled, self._unsettled = self._unsettled, False
+                self._interrupted = False
+                self._batch = batch = [] if unsettled else self._roster.batch()
+            if unsettled:
+                self._settle()
+            else:
+                with self._failing(*(seat.entry for seat in batch)):
+                    self._step(batch)
 
-    def _choose(self) -> _Entry:
-        with self._changed:
-            self._changed.wait_for(lambda: self._entries)
-            entry = min(
-                self._entries.values(), key=lambda e: (not e.cancelled, e.job.priority, e.id)
-            )
-            if entry is not self._current:
-                self._current, self._slot = entry, None
-            self._interrupted = False
-            return entry
+    @contextlib.contextmanager
+    def _failing(self, *entries: Entry) -> Iterator[None]:
+        """End these jobs, and no others, if the block fails."""
+        try:
+            yield
+        except _FAULTS as error:
+            for entry in entries:
+                if entry.slot:
+                    self._slots.clear(entry.slot)
+                self._end(entry, Failed(explain(error) or "", _usage(entry)))
 
-    def _end(self, entry: _Entry, ending: Ending) -> None:
+    def _end(self, entry: Entry, ending: Ending) -> None:
         with self._changed:
-            del self._entries[entry.id]
-            self._current = None
+            if self._entries.pop(entry.id, None) is None:
+                return
+            self._unsettled = True
+        self._roster.unseat(entry)
         if entry.run:
             entry.run.close(entry.emit)
         entry.emit(ending)
 
-    def _step(self, entry: _Entry) -> Ending | None:
-        if entry.job.voice.model != self._model_file:
+    def _end_if_complete(self, seat: Seat) -> None:
+        if ending := seat.run.ending(len(seat.slot.tokens)):
+            self._end(seat.entry, ending)
+
+    def _present(self) -> list[Entry]:
+        with self._changed:
+            return list(self._entries.values())
+
+    def _settle(self) -> None:
+        """End the jobs that were cancelled, and seat all that there is room for."""
+        for cancelled in (entry for entry in self._present() if entry.cancelled):
+            self._end(cancelled, Stopped(_usage(cancelled)))
+        while entry := self._roster.next_to_seat(self._present()):
+            with self._failing(entry):
+                run = entry.run = entry.run or self._begin(entry.job)
+                if (seat := self._roster.seat(entry, run)) is None:
+                    return
+                if run.cached is None:
+                    run.cached = len(seat.slot.tokens)
+                    entry.emit(Working(0, len(run.tokens) - run.cached))
+                self._end_if_complete(seat)
+
+    def _begin(self, job: Job) -> runs.Run:
+        if job.voice.model != self._model_file:
             raise UserError("Another model was loaded before this reply began. Send it again.")
-        if entry.run is None:
-            cells = lay_out(entry.job.prompt, self._model.vocab.size, self._projector)
-            entry.run = runs.begin(
-                entry.job, cells, self._model, self.context.size, self._tokenizer
-            )
-        run = entry.run
-        if self._slot is None:
-            self._slot = self._take_slot(run, entry.emit)
-        elif len(self._slot.tokens) in run.cells.tiles:
-            self._look(run, self._slot, entry.emit)
-        elif len(self._slot.tokens) < len(run.tokens):
-            self._decode(run, self._slot, entry.emit)
-        return run.ending(len(self._slot.tokens)) if self._slot else None
+        cells = lay_out(job.prompt, self._model.vocab.size, self._projector)
+        return runs.begin(job, cells, self._model, self.context.size, self._tokenizer)
 
-    def _take_slot(self, run: runs.Run, emit: Callable[[Event], None]) -> Slot | None:
-        self._adapters.apply(run.job.voice)
-        slot = self._slots.claim(run.job.voice, run.tokens[: run.next_output], run.cells)
-        if run.cached is None:
-            run.cached = len(slot.tokens)
-            emit(Working(0, len(run.tokens) - run.cached))
-        if self._model.has_encoder and self.context.encode(run.prompt) != "done":
-            return None
-        return slot
+    def _step(self, batch: Sequence[Seat]) -> None:
+        first = batch[0]
+        self._roster.lengthen_turn(_WORK_PER_LOADING * self._adapters.apply(first.run.job.voice))
+        if looking := next((s for s in batch if len(s.slot.tokens) in s.run.cells.tiles), None):
+            with self._failing(looking.entry):
+                self._look(looking)
+        elif (
+            not self._model.has_encoder
+            or first.slot.tokens
+            or self.context.encode(first.run.prompt) == "done"
+        ):
+            self._decode(self._plan(batch))
 
-    def _look(self, run: runs.Run, slot: Slot, emit: Callable[[Event], None]) -> None:
+    def _look(self, seat: Seat) -> None:
         assert self._projector
+        run, slot = seat.run, seat.slot
         start, self._report = len(slot.tokens), lambda now: None
-        tile, cached = run.cells.tiles[start], min(run.cached or 0, start)
+        tile = run.cells.tiles[start]
         outcome = self._projector.read(tile, self.context, slot.number, run.cells.position(start))
         if outcome == "done":
             slot.tokens += [tile.mark] * tile.size
-            emit(Working(len(slot.tokens) - cached, len(run.tokens) - cached))
+            _report_reading(seat, 0)
         else:
-            self._recover(run, slot, outcome)
-
-    def _recover(self, run: runs.Run, slot: Slot, outcome: llama.Outcome) -> None:
-        if outcome == "aborted" or len(slot.tokens) in run.cells.tiles:
             self._slots.reconcile(slot, run.cells)
-        if outcome == "full" and not self._slots.make_room(slot):
+            self._recover([], outcome)
+
+    def _recover(self, seats: Sequence[Seat], outcome: llama.Outcome) -> None:
+        self._unsettled = True
+        if outcome == "aborted":
+            for seat in seats:
+                self._slots.reconcile(seat.slot, seat.run.cells)
+        elif not self._roster.make_room():
             raise UserError("The context is full. Raise the context size.")
 
-    def _decode(self, run: runs.Run, slot: Slot, emit: Callable[[Event], None]) -> None:
-        start = len(slot.tokens)
-        stop = min(len(run.tokens), start + self._pacing.size, run.next_output + llama.MAX_OUTPUTS)
-        stop = run.cells.text_until(start, stop)
-        chunk, outputs = run.tokens[start:stop], max(stop - run.next_output, 0)
-        began, cached = time.perf_counter(), min(run.cached or 0, start)
-        if len(chunk) > 1:
+    def _plan(self, batch: Sequence[Seat]) -> Plan:
+        """Give each reply its next token, and the rest of the step to the oldest prompts."""
+        writing = [seat for seat in batch if seat.unread == 1]
+        reading = [seat for seat in batch if seat.unread > 1]
+        keeps_waiting = len(reading) < len(self._roster.seats)
+        tokens = len(writing) + (self._pacing.shared_size if keeps_waiting else self._pacing.size)
+        tokens, outputs, plan = min(tokens, self.context.batch), self.context.outputs, []
+        for seat in (*writing, *reading):
+            run, start = seat.run, len(seat.slot.tokens)
+            stop = min(len(run.tokens), start + tokens, run.next_output + outputs)
+            if (stop := run.cells.text_until(start, stop)) > start:
+                part = llama.Part(
+                    seat.slot.number,
+                    run.tokens[start:stop],
+                    run.cells.position(start),
+                    max(stop - run.next_output, 0),
+                )
+                plan.append((seat, part))
+                tokens, outputs = tokens - len(part.tokens), outputs - part.outputs
+        return sorted(plan, key=lambda planned: planned[1].slot)
 
-            def estimate(now: float) -> None:
-                read = min((now - began) * self._pacing.tokens_per_second, len(chunk) - 1)
-                emit(Working(start + int(read) - cached, len(run.tokens) - cached))
+    def _decode(self, plan: Plan) -> None:
+        began, size = time.perf_counter(), sum(len(part.tokens) for _, part in plan)
+        reading = [(seat, len(part.tokens)) for seat, part in plan if len(part.tokens) > 1]
 
-            self._report, self._report_at = estimate, began + _REPORT_EVERY_SECONDS
-        outcome = self.context.decode(slot.number, chunk, run.cells.position(start), outputs)
-        if outcome != "done":
-            self._recover(run, slot, outcome)
-        else:
-            slot.tokens += chunk
-            if len(chunk) > 1:
-                self._pacing.record(len(chunk), time.perf_counter() - began)
-                emit(Working(stop - cached, len(run.tokens) - cached))
-            for index in range(len(chunk) - outputs, len(chunk)):
-                logits = self.context.logits(index)
-                if limit := run.job.voice.token_limit:
-                    logits[limit:] = -math.inf
-                run.take(logits, emit)
+        def estimate(now: float) -> None:
+            share = (now - began) * self._pacing.tokens_per_second / size
+            for seat, count in reading:
+                _report_reading(seat, min(int(share * count), count - 1))
+
+        self._report, self._report_at = estimate, began + _REPORT_EVERY_SECONDS
+        if (outcome := self.context.process([part for _, part in plan])) != "done":
+            self._recover([seat for seat, _ in plan], outcome)
+            return
+        if reading:
+            self._pacing.record(size, time.perf_counter() - began)
+            self._unsettled = True  # Another job may be waiting to share what has been read.
+        row = 0
+        for seat, part in plan:
+            seat.slot.tokens += part.tokens
+            row += len(part.tokens)
+            if len(part.tokens) > 1:
+                _report_reading(seat, 0)
+            with self._failing(seat.entry):
+                self._take(seat, range(row - part.outputs, row))
+
+    def _take(self, seat: Seat, rows: range) -> None:
+        for row in rows:
+            logits = self.context.logits(row)
+            if limit := seat.run.job.voice.token_limit:
+                logits[limit:] = -math.inf
+            seat.run.take(logits, seat.entry.emit)
+        self._end_if_complete(seat)
 
 
-def _usage(entry: _Entry) -> Usage:
+def _report_reading(seat: Seat, more: int) -> None:
+    read = len(seat.slot.tokens) + more
+    cached = min(seat.run.cached or 0, read)
+    seat.entry.emit(Working(read - cached, len(seat.run.tokens) - cached))
+
+
+def _usage(entry: Entry) -> Usage:
     return entry.run.usage() if entry.run else Usage()

@@ -19,9 +19,10 @@ class Slot:
     tokens: list[int] = field(default_factory=list)
     claimed: int = 0  # the length of the last prompt, before its reply
     last_used: int = 0
+    busy: bool = False  # a job is running in it
 
 
-def _common_length(left: Sequence[int], right: Sequence[int]) -> int:
+def common_length(left: Sequence[int], right: Sequence[int]) -> int:
     differing = (i for i, (a, b) in enumerate(zip(left, right, strict=False)) if a != b)
     return next(differing, min(len(left), len(right)))
 
@@ -33,30 +34,38 @@ class Slots:
         self._model = model
         self._context = context
         self._slots = [Slot(number) for number in range(context.slots)]
+        self.count = context.slots
         self._clock = itertools.count(1)
 
     def claim(self, voice: Voice, tokens: Sequence[int], cells: Cells) -> Slot:
-        """Return a slot that holds the longest start of `tokens` already read under `voice`."""
-        source = max(self._slots, key=lambda slot: self._reusable(slot, voice, tokens, cells))
-        keep = self._reusable(source, voice, tokens, cells)
-        slot = source
+        """Return a slot that holds the longest start of `tokens` already read under `voice`.
+
+        One of the slots must be idle.
+        """
+        reusable = {slot: self._reusable(slot, voice, tokens, cells) for slot in self._slots}
+        slot = source = max(self._slots, key=lambda slot: (reusable[slot], not slot.busy))
+        keep = reusable[source]
         # Going on or retrying discards no more than a reply. Anything else is another
         # conversation, which shares the start and leaves this one whole.
-        if keep < source.claimed - _REPLY_OPENING or keep == 0:
-            slot = min(self._slots, key=lambda slot: slot.last_used)
+        goes_on = keep >= min(source.claimed - _REPLY_OPENING, len(source.tokens))
+        if source.busy or keep == 0 or not goes_on:
+            slot = min((s for s in self._slots if not s.busy), key=lambda slot: slot.last_used)
         if slot is not source:
             self.clear(slot)
             if keep:
                 self._context.share(source.number, slot.number)
                 slot.tokens = list(source.tokens)
         self._rewind(slot, keep, cells.position(keep))
-        slot.voice, slot.claimed, slot.last_used = voice, len(tokens), next(self._clock)
+        slot.voice, slot.claimed, slot.busy = voice, len(tokens), True
         return slot
+
+    def release(self, slot: Slot) -> None:
+        slot.busy, slot.last_used = False, next(self._clock) if slot.tokens else 0
 
     def _reusable(self, slot: Slot, voice: Voice, tokens: Sequence[int], cells: Cells) -> int:
         if slot.voice != voice or self._model.has_encoder:
             return 0
-        common = _common_length(slot.tokens, tokens)
+        common = common_length(slot.tokens, tokens)
         if common < len(slot.tokens) and not self._model.can_rewind:
             return 0
         # A sliding window lets old cells go, and the next token may need some that have gone.
@@ -84,12 +93,12 @@ class Slots:
         if not sound or not (after_tile or self._context.held(slot.number).stop == position):
             self.clear(slot)
 
-    def make_room(self, wanted: Slot) -> bool:
-        """Empty the stalest other slot. Return False if there is none left to empty."""
-        others = [slot for slot in self._slots if slot.tokens and slot is not wanted]
-        if others:
-            self.clear(min(others, key=lambda slot: slot.last_used))
-        return bool(others)
+    def clear_stalest(self) -> bool:
+        """Empty an idle slot. Return False if there is none left to empty."""
+        idle = [slot for slot in self._slots if slot.tokens and not slot.busy]
+        if idle:
+            self.clear(min(idle, key=lambda slot: slot.last_used))
+        return bool(idle)
 
     def clear(self, slot: Slot) -> None:
         self._context.truncate(slot.number, -1)

@@ -10,6 +10,7 @@ from app.engine.events import Vocabulary
 from app.engine.jobs import Image, Spell, Tokenize
 from app.formats import gguf_keys
 from app.formats.gguf_file import Gguf
+from app.formats.tokenizer_files import REASONING_TAGS, TOOL_CALL_TAGS
 from app.wording import well_formed
 
 if TYPE_CHECKING:
@@ -54,6 +55,9 @@ class Tokenizer:
             return {token for token, flags in special.items() if flags & mask}
 
         self.control = having(_CONTROL | _UNKNOWN)
+        # Some models make these marks control tokens, and a reply is parsed by them.
+        tags = (*REASONING_TAGS, *TOOL_CALL_TAGS)
+        self._unshown = {token for token in self.control if vocab.text(token) not in tags}
         self.end_tokens = set(header.array(gguf_keys.END_TOKENS))
         self._strips_left = having(_STRIPS_LEFT) | set(header.array(gguf_keys.STRIPS_LEFT))
         self._strips_right = having(_STRIPS_RIGHT) | set(header.array(gguf_keys.STRIPS_RIGHT))
@@ -91,6 +95,14 @@ class Tokenizer:
         return tuple(
             self._vocab.piece(t) if 0 <= t < self._vocab.size else b"" for t in request.ids
         )
+
+    def shown(self, token: int) -> bytes:
+        """Return what a token adds to the text of a reply."""
+        return b"" if token in self._unshown else self._vocab.piece(token)
+
+    def exact(self, text: str) -> list[int]:
+        """Tokenize a stretch of a reply, with no space put before it and nothing normalized."""
+        return self._vocab.tokenize(text)
 
     def _split(self, request: Tokenize) -> Iterator[str | int | Image]:
         """Split text at user-defined tokens, which transformers matches wherever they stand."""

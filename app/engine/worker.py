@@ -15,6 +15,7 @@ from app.engine.jobs import Cancel, Describe, Load, Quantize, Request, Spell, To
 from app.engine.scheduler import Scheduler
 from app.engine.tokenizer import Tokenizer, is_sentencepiece
 from app.errors import UserError, explain
+from app.formats import gguf_keys
 from app.formats.gguf_file import read_gguf
 
 if TYPE_CHECKING:
@@ -105,6 +106,7 @@ class Worker:
             has_encoder=model.has_encoder,
             notes=tuple(notes),
             sees=self._projector is not None,
+            tool_template=header.text(gguf_keys.TOOL_TEMPLATE) or None,
         )
 
 

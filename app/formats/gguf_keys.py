@@ -2,6 +2,7 @@
 
 NFC = "tokenizer.ggml.normalizer.nfc"
 ADD_SPACE_PREFIX = "tokenizer.ggml.add_space_prefix"
+TOOL_TEMPLATE = "tokenizer.chat_template.tool_use"
 # The keys below are our own. llama.cpp has no place for these facts, and ignores them.
 END_TOKENS = "lorikeet.tokenizer.end_token_ids"
 STRIPS_LEFT = "lorikeet.tokenizer.lstrip_token_ids"

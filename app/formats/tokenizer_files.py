@@ -17,6 +17,7 @@ NAMES = (
     "tokenizer_config.json",
 )
 REASONING_TAGS = ("<think>", "</think>", "[THINK]", "[/THINK]")
+TOOL_CALL_TAGS = ("<tool_call>", "</tool_call>")
 ROLES = ("bos", "eos", "unk", "pad")
 
 
@@ -32,6 +33,7 @@ class AddedToken:
 @dataclass(frozen=True)
 class TokenizerFiles:
     template: str | None
+    tool_template: str | None
     named: dict[str, str]  # the text of the token in each of ROLES
     added: list[AddedToken]
     end_ids: list[int]
@@ -48,7 +50,8 @@ def read_tokenizer_files(folder: Path) -> TokenizerFiles:
     named = named | config if "added_tokens_decoder" in config else config | named
     try:
         return TokenizerFiles(
-            template=_template(folder, config),
+            template=_template(folder, config, "default"),
+            tool_template=_template(folder, config, "tool_use"),
             named={role: text for role in ROLES if (text := _text(named.get(f"{role}_token")))},
             added=_added(folder, config, tokenizer),
             end_ids=token_ids(optional_json(folder, "generation_config.json").get("eos_token_id")),
@@ -73,15 +76,16 @@ def _text(token: Any) -> str | None:
     return text if isinstance(text, str) else None
 
 
-def _template(folder: Path, config: dict[str, Any]) -> str | None:
-    if file := find_file(folder, "chat_template.jinja"):
+def _template(folder: Path, config: dict[str, Any], name: str) -> str | None:
+    if name == "default" and (file := find_file(folder, "chat_template.jinja")):
+        return read_text(file) or None
+    if (file := folder / "additional_chat_templates" / f"{name}.jinja").is_file():
         return read_text(file) or None
     key = "chat_template"
     template = config.get(key) or optional_json(folder, "chat_template.json").get(key)
     if isinstance(template, list):
         template = {entry["name"]: entry["template"] for entry in template}
-    if isinstance(template, dict):
-        template = template.get("default")
+    template = (template if isinstance(template, dict) else {"default": template}).get(name)
     return str(template) if template else None
 
 

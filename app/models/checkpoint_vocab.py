@@ -122,6 +122,7 @@ def _special_tokens(
     metadata["tokenizer.ggml.add_bos_token"] = has_bos and _adds_bos(files)
     optional = {
         "tokenizer.chat_template": files.template,
+        gguf_keys.TOOL_TEMPLATE: files.tool_template,
         gguf_keys.END_TOKENS: known(files.end_ids or token_ids(config.get("eos_token_id"))),
         gguf_keys.STRIPS_LEFT: known([token.id for token in files.added if token.strips_left]),
         gguf_keys.STRIPS_RIGHT: known([token.id for token in files.added if token.strips_right]),

@@ -1,0 +1,134 @@
+"""Whose turn it is: which jobs hold a slot, and which of those make up the next batch."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from app.engine.events import Event
+from app.engine.jobs import Job
+from app.engine.runs import Run
+from app.engine.slots import Slot, Slots, common_length
+from app.engine.voice import Voice
+
+# A change of voice makes llama.cpp plan its graph again, so a turn is many steps long.
+_TURN_SECONDS = 1.0
+_ROOM_TO_WRITE = 256
+_WORTH_WAITING_FOR = 32  # tokens that another job is about to read
+
+
+@dataclass(eq=False)
+class Entry:
+    id: int
+    job: Job
+    emit: Callable[[Event], None]
+    run: Run | None = None
+    slot: Slot | None = None
+    shared: int = 0  # how many of its cells another seated job held first
+    cancelled: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Seat:
+    """A job that has begun, and holds a slot."""
+
+    entry: Entry
+    run: Run
+    slot: Slot
+
+    @property
+    def unread(self) -> int:
+        return len(self.run.tokens) - len(self.slot.tokens)
+
+
+class Roster:
+    """Only the jobs of the most urgent priority are seated. One that loses its seat goes back to
+    waiting, and later finds its tokens in the cache or reads them again."""
+
+    def __init__(self, slots: Slots, cells: int, parallel: int) -> None:
+        self._slots = slots
+        self._cells = cells
+        self._parallel = parallel
+        self.seats: list[Seat] = []
+        self._crowded = False
+        self._order: list[Voice] = []  # The first has the turn.
+        self._turn_ends: float | None = None
+
+    def next_to_seat(self, entries: Sequence[Entry]) -> Entry | None:
+        """Choose the oldest waiting job of the voice that has the fewest seats."""
+        urgent = min((entry.job.priority for entry in entries), default=None)
+        for seat in [seat for seat in self.seats if seat.entry.job.priority != urgent]:
+            self.unseat(seat.entry)
+        taken = Counter(seat.entry.job.voice for seat in self.seats)
+        waiting = (
+            entry
+            for entry in entries
+            if entry.job.priority == urgent
+            and entry.slot is None
+            and taken[entry.job.voice] < self._parallel
+        )
+        if self._crowded or len(self.seats) == self._slots.count:
+            return None
+        return min(waiting, key=lambda entry: (taken[entry.job.voice], entry.id), default=None)
+
+    def seat(self, entry: Entry, run: Run) -> Seat | None:
+        """Return None if it must wait. Then all do, or a long prompt would never find room."""
+        voice, shared = entry.job.voice, 0
+        for other in self._of(voice):
+            common = common_length(other.run.tokens, run.tokens[: run.next_output])
+            if common - len(other.slot.tokens) >= _WORTH_WAITING_FOR:
+                return None
+            shared = max(shared, min(common, len(other.slot.tokens)))
+        needs = (_need(seat.run) - seat.entry.shared for seat in self.seats)
+        if self.seats and sum(needs) + _need(run) - shared > self._cells:
+            return None
+        entry.slot = self._slots.claim(voice, run.tokens[: run.next_output], run.cells)
+        entry.shared = shared
+        self.seats.append(Seat(entry, run, entry.slot))
+        if voice not in self._order:
+            self._order.append(voice)
+        return self.seats[-1]
+
+    def unseat(self, entry: Entry) -> None:
+        if entry.slot is None:
+            return
+        self._slots.release(entry.slot)
+        entry.slot, self._crowded = None, False
+        self.seats = [seat for seat in self.seats if seat.entry is not entry]
+        if not self._of(entry.job.voice):
+            if self._order[0] == entry.job.voice:
+                self._turn_ends = None
+            self._order.remove(entry.job.voice)
+
+    def make_room(self) -> bool:
+        """Free some cells: an idle slot's, or else those of the youngest job but the last."""
+        if self._slots.clear_stalest():
+            return True
+        if len(self.seats) < 2:
+            return False
+        youngest = max(self.seats, key=lambda seat: seat.entry.id)
+        self._slots.clear(youngest.slot)
+        self.unseat(youngest.entry)
+        self._crowded = True  # Until a job ends, whichever came in would only be put out again.
+        return True
+
+    def batch(self) -> list[Seat]:
+        """Return the jobs of the voice whose turn it is."""
+        now = time.perf_counter()
+        if self._turn_ends is not None and now > self._turn_ends and len(self._order) > 1:
+            self._order.append(self._order.pop(0))
+            self._turn_ends = None
+        if self._turn_ends is None:
+            self._turn_ends = now + _TURN_SECONDS
+        return self._of(self._order[0]) if self._order else []
+
+    def lengthen_turn(self, seconds: float) -> None:
+        if self._turn_ends is not None:
+            self._turn_ends += seconds
+
+    def _of(self, voice: Voice) -> list[Seat]:
+        return [seat for seat in self.seats if seat.entry.job.voice == voice]
+
+
+def _need(run: Run) -> int:
+    return len(run.tokens) + min(run.tokens_to_come, _ROOM_TO_WRITE)
