@@ -29,7 +29,15 @@ os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
 
 @pytest.fixture(autouse=True, scope="session")
 def no_user_settings():
-    for name in ("GPU_LAYERS", "FLASH_ATTN", "CONTEXT", "THREADS"):
+    for name in (
+        "GPU_LAYERS",
+        "FLASH_ATTN",
+        "CONTEXT",
+        "THREADS",
+        "PARALLEL",
+        "MAX_ADAPTERS",
+        "API_KEY",
+    ):
         os.environ.pop(f"LORIKEET_{name}", None)
 
 

@@ -39,12 +39,16 @@ class AdapterLibrary:
         self._paths = paths
         self._models = models
         self._preparer = preparer
+        self._entries: dict[sqlite3.Row, Adapter] = {}
         self._borrowed: dict[str, Adapter] = {}
         self._unreadable: dict[tuple[str, str], str] = {}  # why, by entry and stamp
 
     def all(self) -> list[Adapter]:
+        """Only the rows that have changed are parsed."""
         rows = self._database.rows(f"{_CURRENT} ORDER BY name COLLATE NOCASE")
-        return [self._adapter(row) for row in rows]
+        known = self._entries
+        entries = self._entries = {row: known.get(row) or self._adapter(row) for row in rows}
+        return list(entries.values())
 
     def get(self, adapter_id: str, digest: str | None = None) -> Adapter | None:
         """Return an entry as it is now, or with one of its earlier versions."""
@@ -121,7 +125,7 @@ class AdapterLibrary:
         accepted = {*accepted, *(earlier.facts.accepted if earlier else ())}
         with self._taken(place, checkpoint, accepted, progress) as adapter:
             adapter = replace(adapter, name=name or adapter.name)
-            model = self._first_that_runs(adapter, models, must_fit, progress)
+            model = self.first_that_runs(adapter, models, must_fit, progress)
             progress.check()
             with self._database.transaction():
                 entry = self._earlier(place.source, name) or self._create(adapter, name)
@@ -133,7 +137,7 @@ class AdapterLibrary:
         same = (entry for entry in self.all() if entry.source == source)
         return next((e for e in same if name is None or names.same(e.name, name)), None)
 
-    def _first_that_runs(
+    def first_that_runs(
         self, adapter: Adapter, models: Sequence[Model], must_fit: bool, progress: Progress
     ) -> Model | None:
         fits = {model.id: self._preparer.fit(adapter, model) for model in models}
@@ -211,12 +215,17 @@ class AdapterLibrary:
 
     @contextlib.contextmanager
     def borrowed(
-        self, place: Place, checkpoint: str, like: Adapter | None, progress: Progress
+        self,
+        place: Place,
+        checkpoint: str | None,
+        like: Adapter | None,
+        progress: Progress,
+        name: str = "",
     ) -> Iterator[Adapter]:
-        """Make a checkpoint usable for a while, spoken to as `like` is, without adding it."""
+        """Make an adapter usable for a while, spoken to as `like` is, without adding it."""
         with self._taken(place, checkpoint, like.facts.accepted if like else (), progress) as taken:
             manner = like.manner if like else Manner()
-            adapter = replace(taken, id=new_id(), name=checkpoint, manner=manner)
+            adapter = replace(taken, id=new_id(), name=checkpoint or name, manner=manner)
             self._borrowed[adapter.id] = adapter
             try:
                 yield adapter
@@ -245,7 +254,8 @@ class AdapterLibrary:
             self._preparer.forget(digest)
 
     def _forget_if_unused(self, digest: str) -> None:
-        if not self._database.rows("SELECT 1 FROM adapters WHERE digest = ?", digest):
+        lent = any(adapter.digest == digest for adapter in self._borrowed.copy().values())
+        if not (lent or self._database.rows("SELECT 1 FROM adapters WHERE digest = ?", digest)):
             self._preparer.forget(digest)
 
 

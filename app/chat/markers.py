@@ -52,16 +52,24 @@ class Markers:
 
     def guard(self, turns: Sequence[Turn]) -> tuple[list[Turn], Disguise]:
         """Return the turns as text alone, with their markers disguised, and what undoes that."""
-        used = set("".join(turn.content for turn in turns))
+        used = set("".join(turn.content + turn.fields.text for turn in turns))
         spare = (c for c in map(chr, itertools.count(_PRIVATE_USE)) if c not in used)
         stand_ins = dict(
             zip(sorted({text[0] for text in self._guarded if text}), spare, strict=False)
         )
+
+        def disguised(text: str) -> str:
+            return self._starts.sub(lambda match: stand_ins[match[0]], text)
+
         guarded, images = [], dict[str, Image]()
         for turn in turns:
             own = dict(zip(itertools.islice(spare, len(turn.images)), turn.images, strict=True))
-            text = self._starts.sub(lambda match: stand_ins[match[0]], turn.content)
-            guarded.append(Turn(turn.role, "".join(own) + text))
+            text = disguised(turn.content)
+            for mark, at in reversed(
+                list(zip(own, turn.places or itertools.repeat(0), strict=False))
+            ):
+                text = text[:at] + mark + text[at:]
+            guarded.append(Turn(turn.role, text, fields=turn.fields.rewritten(disguised)))
             images |= own
         undo = {ord(stand_in): first for first, stand_in in stand_ins.items()}
         return guarded, Disguise(undo | dict.fromkeys(map(ord, images), _SHOWN_IMAGE), images)

@@ -12,7 +12,7 @@ from app.chat.speaker import Speaker, Speakers
 from app.chat.turns import Turn, without_oldest
 from app.engine.client import Engine
 from app.engine.events import Failed, Finished, Logprobs, Stopped, Text, Usage, Working
-from app.engine.jobs import Generate, segments
+from app.engine.jobs import Generate, Priority, segments
 from app.errors import Cancelled, UserError, explain
 from app.progress import Progress
 from app.settings import EngineSettings, Sampling
@@ -26,6 +26,7 @@ class Request:
     sampling: Sampling
     top_logprobs: int | None = None
     begun: Begun | None = None  # a reply to go on with
+    priority: Priority = Priority.INTERACTIVE
 
 
 @dataclass
@@ -99,10 +100,11 @@ class Writer:
         changed(reply)
 
         options = sampling.model_dump()
-        options["stop"] += speaker.template.stops + cast.stops
+        options["stop"] += speaker.stops
         job = Generate(
             voice=speaker.voice,
             prompt=segments(prompt.ids, prompt.images),
+            priority=request.priority,
             end_tokens=speaker.end_tokens,
             top_logprobs=request.top_logprobs,
             continues=request.begun is not None,

@@ -1,17 +1,18 @@
 """A voice made ready to speak: its model loaded, its adapters prepared, its template chosen."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from app.adapters.library import AdapterLibrary
 from app.adapters.preparer import Preparer
 from app.chat.budget import Prompt
 from app.chat.cast import Cast
-from app.chat.markers import Markers
+from app.chat.markers import Disguise, Markers
 from app.chat.reasoning import Begun, reopened
 from app.chat.records import VoiceChoice, VoiceUsed
 from app.chat.templates import Template, Templates
-from app.chat.turns import Turn
+from app.chat.turns import Fields, Turn
 from app.engine.client import Engine
 from app.engine.events import Loaded
 from app.engine.voice import Voice
@@ -39,6 +40,10 @@ class Speaker:
         """Say why it cannot be shown an image, if it cannot."""
         return self.cast.blindness(self.loaded)
 
+    @property
+    def stops(self) -> tuple[str, ...]:
+        return self.template.stops + self.cast.stops
+
     def with_system(self, turns: Sequence[Turn]) -> list[Turn]:
         """Put the voice's system prompt before turns that have none of their own."""
         wanted = self.cast.system and not (turns and turns[0].role == "system")
@@ -54,6 +59,7 @@ class Speakers:
         self._preparer = preparer
         self._engine = engine
         self.templates = Templates()
+        self.model_id: str | None = None  # of the voice that was last made ready
 
     def _model(self, model_id: str | None) -> Model:
         if (model := self._models.get(model_id)) is None:
@@ -95,9 +101,14 @@ class Speakers:
                 return plan.cost(adapter, cast.model)
         return None
 
-    def ready(self, cast: Cast, settings: EngineSettings, progress: Progress) -> Speaker:
+    def ready(
+        self, cast: Cast, settings: EngineSettings, progress: Progress, *, guest: bool = False
+    ) -> Speaker:
         voice = self._preparer.voice(cast.stack, cast.model, progress)
-        loaded = self._engine.load(voice.model, settings, progress, self._adapter_room(cast.model))
+        loaded = self._engine.holding(voice.model, settings) or self._engine.load(
+            voice.model, settings, progress, self._adapter_room(cast.model), guest=guest
+        )
+        self.model_id = cast.model.id
         return self._speaker(cast, voice, loaded, progress)
 
     def for_counting(self, cast: Cast, progress: Progress) -> Speaker | None:
@@ -125,6 +136,13 @@ class Speakers:
         notes = [*cast.notes, *self._fit_notes(cast), *filter(None, [note])]
         return Speaker(cast, voice, loaded, chosen, markers, frozenset(ends), tuple(notes))
 
+    def with_tools(self, speaker: Speaker) -> Speaker:
+        """Return it with the template for requests that offer tools, if its model has one."""
+        loaded = speaker.loaded
+        if not loaded.tool_template or speaker.template.source != loaded.template:
+            return speaker
+        return replace(speaker, template=replace(speaker.template, source=loaded.tool_template))
+
     def _fit_notes(self, cast: Cast) -> list[str]:
         fits = ((adapter, self._preparer.fit(adapter, cast.model)) for adapter in cast.active)
         return [f"{adapter.name} {fit.note}" for adapter, fit in fits if fit.note]
@@ -142,21 +160,34 @@ class Speakers:
         *,
         closed: bool = False,
         begun: Begun | None = None,
+        variables: Mapping[str, Any] | None = None,
     ) -> Prompt:
-        """With `closed`, no reply is opened after the last turn. `begun` starts the reply."""
+        """With `closed`, no reply is opened after the last turn. `begun` starts the reply.
+
+        `variables` are further ones for the template, such as `tools`.
+        """
         reasoning, content = begun or ("", "")
         sees = speaker.blindness is None
-        (*guarded, thought, said), disguise = speaker.markers.guard(
+        (*guarded, thought, said, given), disguise = speaker.markers.guard(
             [
                 *(turn if sees else replace(turn, images=()) for turn in turns),
                 Turn("", reasoning),
                 Turn("", content),
+                Turn("", "", fields=Fields.of(variables or {})),
             ]
         )
-        text = self.templates.render(speaker.template, guarded, progress, closed=closed)
+        text = self.templates.render(
+            speaker.template, guarded, progress, closed=closed, variables=given.fields.read()
+        )
         if begun:
             text += reopened(text, thought.content, said.content, speaker.markers.ids)
         request, images = speaker.markers.split(text, disguise)
-        return Prompt(
-            text.translate(disguise.undo), self._engine.tokenize(request, progress), images
-        )
+        ids = self._engine.tokenize(request, progress, speaker.loaded)
+        return Prompt(text.translate(disguise.undo), ids, images)
+
+    def raw_prompt(self, speaker: Speaker, text: str, progress: Progress) -> Prompt:
+        """Its writer stands in for the template, so control tokens in it are those tokens."""
+        vocabulary = speaker.loaded.vocabulary
+        bos = vocabulary.named.get("bos", "") if vocabulary.wants_bos else ""
+        request, _ = speaker.markers.split(bos + text.removeprefix(bos), Disguise({}, {}))
+        return Prompt(text, self._engine.tokenize(request, progress, speaker.loaded))

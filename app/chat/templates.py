@@ -124,15 +124,21 @@ class Templates:
             return error
 
     def render(
-        self, template: Template, turns: Sequence[Turn], progress: Progress, *, closed: bool = False
+        self,
+        template: Template,
+        turns: Sequence[Turn],
+        progress: Progress,
+        *,
+        closed: bool = False,
+        variables: Mapping[str, Any] | None = None,
     ) -> str:
         """Render the turns as they are if the template lets us, and reshaped if it must be."""
         turns = without_system(turns) if template.drops_system else turns
         shapes = dict.fromkeys(map(tuple, (turns, joined(turns), joined(without_system(turns)))))
-        fault = None
+        fault, given = None, {**(variables or {}), "add_generation_prompt": not closed}
         for shape in shapes:
             try:
-                return self._render(template, shape, progress, closed=closed)
+                return self._render(template, shape, progress, **given)
             except TemplateFailed as error:
                 fault = error
                 if isinstance(error, TemplateOverran):
@@ -143,20 +149,21 @@ class Templates:
         )
 
     def _render(
-        self, template: Template, turns: Sequence[Turn], progress: Progress, *, closed: bool = False
+        self, template: Template, turns: Sequence[Turn], progress: Progress, /, **given: Any
     ) -> str:
         def message(turn: Turn) -> dict[str, Any]:
             parts = [{"type": "text", "text": turn.content}]
             fields = {"role": turn.role, "content": parts if template.wants_parts else turn.content}
             reasoned = template.wants_reasoning and turn.role == "assistant"
-            return fields | {"reasoning_content": ""} if reasoned else fields
+            return fields | ({"reasoning_content": ""} if reasoned else {}) | turn.fields.read()
 
         variables = {
             **{f"{role}_token": text for role, text in template.named},
             "messages": list(map(message, turns)),
-            "add_generation_prompt": not closed,
+            "add_generation_prompt": True,
             "tools": None,
             "documents": None,
+            **given,
         }
         return self._sandbox.render(template.source, variables, progress)
 

@@ -22,6 +22,7 @@ _COMMANDS = {
     "adapter": "adapter.adapter",
     "voice": "voice.voice",
     "ask": "ask.ask",
+    "serve": "serve.serve",
     "chats": "chats.chats",
     "eval": "evaluate.evaluate",
     "export": "voice.export",

@@ -47,12 +47,12 @@ class Encoded:
 
 def decoded(data: bytes, name: str) -> Image.Image:
     """Return the picture in RGB, as a viewer shows it."""
-    return _read(data, name)[0]
+    return _read(data, name, MOST_PIXELS)[0]
 
 
-def prepared(data: bytes, name: str) -> Encoded:
+def prepared(data: bytes, name: str, pixels: int = MOST_PIXELS) -> Encoded:
     """Encode it again, which also leaves out where and when it was taken."""
-    picture, was_reduced = _read(data, name)
+    picture, was_reduced = _read(data, name, pixels)
     if max(picture.size) > _LONGEST_SHAPE * min(picture.size):
         raise UserError(f"{name} is too long and thin for a model to read. Crop it.")
     output = io.BytesIO()
@@ -63,15 +63,15 @@ def prepared(data: bytes, name: str) -> Encoded:
     return Encoded(output.getvalue(), *picture.size)
 
 
-def _read(data: bytes, name: str) -> tuple[Image.Image, bool]:
+def _read(data: bytes, name: str, pixels: int) -> tuple[Image.Image, bool]:
     Image.init()
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about odd metadata, which is of no use here
             warnings.simplefilter("error", Image.DecompressionBombWarning)
             given = Image.open(io.BytesIO(data), formats=[f for f in _FORMATS if f in Image.OPEN])
-            was_reduced = given.width * given.height > MOST_PIXELS
-            given.draft("RGB", _fitted(given.size))  # A JPEG can be decoded at a smaller size.
+            was_reduced = given.width * given.height > pixels
+            given.draft("RGB", _fitted(given.size, pixels))  # A JPEG can be decoded smaller.
             picture = _upright(given)
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         raise UserError(f"{name} has too many pixels. Scale it down first.") from error
@@ -81,7 +81,7 @@ def _read(data: bytes, name: str) -> tuple[Image.Image, bool]:
         ) from error
     except _DAMAGE as error:
         raise UserError(f"{name} is a truncated or damaged picture. Get it again.") from error
-    picture = picture.resize(_fitted(picture.size), Image.Resampling.LANCZOS)
+    picture = picture.resize(_fitted(picture.size, pixels), Image.Resampling.LANCZOS)
     picture.info = {}
     return picture, was_reduced
 
@@ -96,8 +96,8 @@ def _upright(given: Image.Image) -> Image.Image:
     return picture if turn is None else picture.transpose(turn)
 
 
-def _fitted(size: tuple[int, int]) -> tuple[int, int]:
-    scale = min(math.sqrt(MOST_PIXELS / (size[0] * size[1])), 1)
+def _fitted(size: tuple[int, int], pixels: int) -> tuple[int, int]:
+    scale = min(math.sqrt(pixels / (size[0] * size[1])), 1)
     return max(int(size[0] * scale), 1), max(int(size[1] * scale), 1)
 
 

@@ -54,10 +54,13 @@ def unused(name: str, entries: Sequence[Named], kind: str) -> str:
 def find(name: str, entries: Sequence[Entry], kind: str, adding: str = "") -> Entry:
     if found := next((entry for entry in entries if same(entry.name, name)), None):
         return found
+    raise UserError(not_among(name, entries, kind, adding))
+
+
+def not_among(name: str, entries: Sequence[Named], kind: str, adding: str = "") -> str:
     names = [entry.name for entry in entries]
     near = difflib.get_close_matches(name, names, 1)
     hint = f"Did you mean {near[0]}?" if near else f"The library has {some_of(names, 6)}."
-    raise UserError(
-        f"There is no {kind} named {tidy(name)}. "
-        + (hint if names else f"Add one with `{adding or f'lorikeet {kind} add SOURCE'}`.")
+    return f"There is no {kind} named {tidy(name)}. " + (
+        hint if names else f"Add one with `{adding or f'lorikeet {kind} add SOURCE'}`."
     )

@@ -38,6 +38,12 @@ def is_address(text: str) -> bool:
     return bool(re.match(r"https?://", text, re.IGNORECASE)) or text.split("/")[0] in _HUB_HOSTS
 
 
+def hub_id(text: str) -> HubSource | None:
+    """Return the repository that a bare owner/repository names. The disk is not consulted."""
+    match = _HUB_ID.fullmatch(text)
+    return HubSource(text) if match and not match["quant"] and ".." not in text else None
+
+
 def hub_source(text: str, *, even_if_on_disk: bool = False) -> HubSource | None:
     """Return the place on the hub that a text names, if it names one."""
     if even_if_on_disk and not is_address(text) and (match := _HUB_ID.fullmatch(text)):

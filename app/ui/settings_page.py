@@ -12,6 +12,7 @@ from app.ui.fields import Choice, Field, Number, OptionalNumber
 from app.ui.language import tr
 from app.ui.notice_area import NoticeArea
 from app.ui.sampling_fields import Rows, sampling_rows
+from app.ui.server_address import ServerAddress
 from app.ui.state.workspace import Workspace
 from app.ui.status_line import StatusLine
 from app.ui.token_field import TokenField
@@ -52,6 +53,22 @@ def _engine_rows() -> Rows:
     }
 
 
+def _server_rows() -> Rows:
+    return {
+        "enabled": (
+            tr("Serve the API"),
+            tr("Programs on this computer can use every model and adapter. Your chats go first."),
+            Choice({False: tr("Off"), True: tr("On")}),
+        ),
+        "port": (tr("Port"), tr("0 takes any that is free."), Number(0, 65535)),
+        "parallel": (
+            tr("Requests at once"),
+            tr("How many with the same voice are written together. The rest wait."),
+            Number(1, 64),
+        ),
+    }
+
+
 class SettingsPage(QWidget):
     def __init__(self, workspace: Workspace) -> None:
         super().__init__()
@@ -59,31 +76,33 @@ class SettingsPage(QWidget):
         self.fields: dict[str, Field] = {}
         themes = Choice({"system": tr("System"), "light": tr("Light"), "dark": tr("Dark")})
         content = column(label(tr("Settings"), "title"), spacing=10, margins=(0, 26, 0, 18))
-        for title, rows in (
-            (tr("Engine"), _engine_rows()),
-            (tr("Replies"), sampling_rows()),
-            (
-                tr("Appearance"),
-                {
-                    "theme": (tr("Theme"), tr("System follows your desktop."), themes),
-                    "text_size": (tr("Text size"), tr("Of messages, in pixels."), Number(10, 32)),
-                },
-            ),
-        ):
-            card = card_of([self._row(key, *parts) for key, parts in rows.items()])
-            content.addLayout(column(10, label(title, "heading"), card))
+        appearance: Rows = {
+            "theme": (tr("Theme"), tr("System follows your desktop."), themes),
+            "text_size": (tr("Text size"), tr("Of messages, in pixels."), Number(10, 32)),
+        }
+        self.address = ServerAddress(workspace.server)
+        address = described(tr("Base URL"), tr("For any OpenAI client."), self.address)
         hint = tr(
             "For gated and private repositories. It is kept in the system's keyring. Without one, "
             "HF_TOKEN or your `hf auth login` is used."
         )
         self.token = TokenField(workspace)
-        card = card_of([described(tr("Access token"), hint, self.token)])
-        content.addLayout(column(10, label(tr("Hugging Face"), "heading"), card))
+        for title, rows in (
+            (tr("Engine"), self._rows(_engine_rows())),
+            (tr("Replies"), self._rows(sampling_rows())),
+            (tr("Appearance"), self._rows(appearance)),
+            (tr("Server"), [*self._rows(_server_rows()), address]),
+            (tr("Hugging Face"), [described(tr("Access token"), hint, self.token)]),
+        ):
+            content.addLayout(column(10, label(title, "heading"), card_of([*rows])))
         content.addStretch()
         bottom = column(NoticeArea(workspace), StatusLine(workspace), margins=(0, 0, 0, 10))
         self.setLayout(column(scrolling(centred(content)), centred(bottom), spacing=0))
         workspace.settings_changed.connect(self._refresh)
         self._refresh()
+
+    def _rows(self, rows: Rows) -> list[QWidget]:
+        return [self._row(key, *parts) for key, parts in rows.items()]
 
     def _row(self, key: str, title: str, hint: str, field: Field) -> QWidget:
         self.fields[key] = field
@@ -103,6 +122,7 @@ class SettingsPage(QWidget):
         values = (
             dict(engine)
             | dict(settings.sampling)
+            | dict(settings.server)
             | {"theme": settings.theme, "text_size": settings.text_size}
         )
         for key, field in self.fields.items():

@@ -28,6 +28,7 @@ class StatusLine(QWidget):
         self.setLayout(row(STRETCH, self._bar, self.text, STRETCH))
         for signal in (
             workspace.engine.changed,
+            workspace.server.changed,
             workspace.draft.measured,
             workspace.chat.reply_changed,
         ):
@@ -37,6 +38,7 @@ class StatusLine(QWidget):
     def _refresh(self) -> None:
         engine, chat = self._workspace.engine, self._workspace.chat
         self._bar.setVisible(bool(engine.step or engine.loaded))
+        serving = f" · {tr('serving the API')}" if self._workspace.server.address else ""
         if engine.step:
             self._bar.show_step(engine.step)
             self.text.setText(f"{engine.step.label}…")
@@ -55,10 +57,10 @@ class StatusLine(QWidget):
                     used=used,
                     context=loaded.context,
                 )
-                + f" · {engine_summary(loaded)}"
+                + f" · {engine_summary(loaded)}{serving}"
             )
         else:
-            self.text.setText(tr("No model is loaded"))
+            self.text.setText(tr("No model is loaded") + serving)
 
     def _used(self) -> int:
         """Count the next prompt, draft included; or, while a reply is written, that reply's."""

@@ -4,13 +4,14 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from PySide6.QtCore import QObject, Signal
 
 from app.adapters.preparer import BUILDING
 from app.chat.core import Core
 from app.chat.records import VoiceChoice
+from app.engine.client import Engine
 from app.engine.events import Loaded
 from app.errors import Cancelled, UserError
 from app.progress import Progress, Step
@@ -20,6 +21,23 @@ from app.ui.state.tasks import Tasks
 
 T = TypeVar("T")
 _CRASH_LOOP_SECONDS = 10
+
+
+class _Turn(asyncio.Lock):
+    """Loading one model would end a reply from another, so the window's work takes turns, and
+    the server loads nothing meanwhile."""
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__()
+        self._engine = engine
+
+    async def acquire(self) -> Literal[True]:
+        self._engine.reserved = await super().acquire()
+        return True
+
+    def release(self) -> None:
+        self._engine.reserved = False
+        super().release()
 
 
 class EngineState(QObject):
@@ -32,7 +50,7 @@ class EngineState(QObject):
         self._core = core
         self._tasks = tasks
         self._notices = notices
-        self.turn = asyncio.Lock()  # Loading one model would end a reply from another.
+        self.turn = _Turn(core.engine)
         self.step: Step | None = None
         self.model_id: str | None = None  # the model loaded, or on its way
         self._wanted: VoiceChoice | None = None
@@ -135,6 +153,12 @@ class EngineState(QObject):
         self.step = None
         self.changed.emit()
         self.settled.emit()
+
+    def take_stock(self) -> None:
+        """The server has loaded a model."""
+        if not self.turn.locked():
+            self.model_id = self._core.speakers.model_id
+            self.settle()
 
     async def release(self, files: Sequence[Path] = (), model_id: str | None = None) -> None:
         """Let go of a model's file, which Windows will not delete while it is open."""

@@ -11,6 +11,7 @@ from app.ui.state.evaluation import EvaluationState
 from app.ui.state.history import HistoryState
 from app.ui.state.library import LibraryState
 from app.ui.state.notices import Notice, Notices
+from app.ui.state.server import ServerState
 from app.ui.state.shading import ShadingState
 from app.ui.state.tasks import Tasks
 from app.ui.state.voice import VoiceState
@@ -37,6 +38,7 @@ class Workspace(QObject):
         self.shading = ShadingState(core, self.tasks, self.notices, self.engine)
         self.compare = CompareState(core, self.tasks, self.engine, self.chat)
         self.evaluation = EvaluationState(core, self.tasks, self.notices, self.engine, self.library)
+        self.server = ServerState(core, self.tasks, self.notices, self.engine)
         if core.settings.problem:
             self.notices.put("settings", Notice(core.settings.problem, is_error=True))
 
@@ -47,6 +49,7 @@ class Workspace(QObject):
         if self.chat.voice.model_id is None and self.library.models:
             self.voice.choose_model(self.library.models[0])
         self.library.downloads.take_up()
+        self.server.follow(self.settings)
 
     def catch_up(self) -> None:
         """A command or a trainer may have changed things while another window was in front."""
@@ -58,11 +61,13 @@ class Workspace(QObject):
     def save_settings(self, **sections: object) -> None:
         before, self.settings = self.settings, self.core.settings.save(**sections)
         self.settings_changed.emit()
+        self.server.follow(self.settings)
         if self.settings.engine != before.engine:
             self.engine.warm(self.chat.voice)
 
     async def close(self) -> None:
         self.draft.close()
         self.chat.stop_all()
+        await self.server.close()
         await self.tasks.close()
         self.core.conversations.purge()  # Undo goes with the window.

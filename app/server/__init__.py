@@ -1,0 +1,1 @@
+"""The OpenAI-compatible server, for `lorikeet serve` and for the window."""

@@ -1,0 +1,216 @@
+"""Carrying a completion through the engine, which it shares with other requests and the window."""
+
+import contextlib
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from app.chat.cast import Cast
+from app.chat.completion import usage_of
+from app.chat.core import Core
+from app.chat.records import VoiceChoice
+from app.chat.speaker import Speaker
+from app.database import new_id
+from app.engine.events import Failed, Finished, Stopped, Text, Usage
+from app.engine.jobs import Generate, Priority, segments
+from app.engine.voice import Voice
+from app.errors import Cancelled
+from app.progress import Progress
+from app.server.choices import Choice, Json
+from app.server.errors import ApiError, blaming
+from app.server.lineup import Lineup
+from app.server.model_line import ModelLine
+from app.server.options import Options
+from app.server.orders import Order
+from app.server.voices import Voices
+
+_RETRY_SECONDS = 0.1
+_UNSTREAMED_SECONDS = 2.0
+Send = Callable[[list[Json]], None]
+
+
+@dataclass
+class _Lane:
+    choice: Choice
+    job: Generate
+    prompt_tokens: int
+    cached_tokens: int = 0
+
+
+class Completer:
+    """Its methods block, and each request calls them on a thread of its own."""
+
+    def __init__(self, core: Core, lineup: Lineup, voices: Voices, options: Options) -> None:
+        self._core = core
+        self._lineup = lineup
+        self._voices = voices
+        self._options = options
+        self._line = ModelLine()
+        self._lock = threading.Lock()
+        self._preparing = weakref.WeakValueDictionary[object, threading.Semaphore]()
+        self._said: set[str] = set()
+        self._loads = core.engine.loads
+
+    def complete(self, order: Order, progress: Progress, send: Send) -> Json | None:
+        """Return the answer, or stream it. The first `send` means that the request is accepted."""
+        body = order.body
+        sampling = body.sampling(self._core.settings.load().sampling)
+        choice = self._voices.choose(body.model, body.lora, progress)
+        with self._lineup.using([chosen.id for chosen in choice.adapters]):
+            cast, voice = self._prepare(choice, "lora" if body.lora else "model", progress)
+            head = {
+                "id": f"{order.id_prefix}-{new_id()}",
+                "object": order.objects[body.stream],
+                "created": int(time.time()),
+                "model": body.model or cast.model.name,
+            }
+            answer = _Answer(order, head, send if body.stream else lambda chunks: None)
+            with self._line.turn(voice.model, progress):
+                while not answer.is_complete:
+                    # The window may load another model at any time. We go on when it has finished.
+                    with contextlib.suppress(Cancelled):
+                        speaker = self._ready(cast, progress)
+                        if not answer.lanes:
+                            lanes = self._lanes(order, sampling.model_dump(), speaker, progress)
+                            answer.begin(lanes, self._notes(speaker))
+                        self._run(answer, speaker, progress)
+                    if not answer.is_complete:
+                        progress.wait(_RETRY_SECONDS)
+        return answer.end()
+
+    def warm(self, model_id: str, progress: Progress) -> None:
+        cast = self._core.speakers.cast(VoiceChoice(model_id=model_id), progress)
+        with self._line.turn(cast.model.file, progress):
+            self._notes(self._ready(cast, progress))
+
+    def _prepare(self, choice: VoiceChoice, param: str, progress: Progress) -> tuple[Cast, Voice]:
+        """Requests for the same adapters wait for one another, so that files are built once."""
+        key = (choice.model_id, frozenset(chosen.id for chosen in choice.adapters))
+        with self._lock:
+            alone = self._preparing.setdefault(key, threading.Semaphore())
+        with alone, blaming(param):
+            cast = self._core.speakers.cast(choice, progress)
+            self._say([self._core.speakers.cost(cast, progress)])
+            return cast, self._core.preparer.voice(cast.stack, cast.model, progress)
+
+    def _ready(self, cast: Cast, progress: Progress) -> Speaker:
+        speaker = self._core.speakers.ready(cast, self._options.engine(), progress, guest=True)
+        if self._loads != self._core.engine.loads:
+            self._loads = self._core.engine.loads
+            self._options.on_load()
+        return speaker
+
+    def _notes(self, speaker: Speaker) -> list[str]:
+        unsure = (adapter for adapter in speaker.cast.active if adapter.needs_format)
+        asked = [
+            f"{a.format_question} Answer with `lorikeet adapter set --format`." for a in unsure
+        ]
+        self._say([*speaker.loaded.notes, *speaker.notes, *asked])
+        return [*speaker.notes, *asked]
+
+    def _say(self, notes: Sequence[str | None]) -> None:
+        with self._lock:
+            new = [note for note in notes if note and note not in self._said]
+            self._said.update(new)
+        for note in new:
+            self._options.on_note(note)
+
+    def _lanes(
+        self, order: Order, sampling: Json, speaker: Speaker, progress: Progress
+    ) -> list[_Lane]:
+        body, lanes = order.body, list[_Lane]()
+        bias = body.bias(speaker.loaded.vocabulary.size)
+        for question in order.questions(self._core, speaker, progress):
+            prompt = question.prompt
+            order.check_fits(len(prompt.ids), speaker)
+            job = Generate(
+                voice=speaker.voice,
+                prompt=segments(prompt.ids, prompt.images),
+                priority=Priority.NORMAL,
+                presence_penalty=body.presence_penalty,
+                frequency_penalty=body.frequency_penalty,
+                logit_bias=bias,
+                grammar=question.grammar,
+                end_tokens=speaker.end_tokens,
+                top_logprobs=order.top_logprobs,
+                continues=order.continues,
+                **sampling | {"stop": sampling["stop"] + question.stops},
+            )
+            job = job if body.stream else replace(job, send_every=_UNSTREAMED_SECONDS)
+            for number in range(body.n):
+                own = job if job.seed is None else replace(job, seed=job.seed + number)
+                lanes.append(_Lane(question.choice(len(lanes)), own, len(prompt.ids)))
+        return lanes
+
+    def _run(self, answer: "_Answer", speaker: Speaker, progress: Progress) -> None:
+        lanes = [lane for lane in answer.lanes if lane.choice.reason is None]
+        jobs = [
+            replace(lane.job, voice=speaker.voice, written=tuple(lane.choice.tokens))
+            for lane in lanes
+        ]
+        with contextlib.closing(
+            self._core.engine.run_all(jobs, progress, speaker.loaded)
+        ) as events:
+            for index, event in events:
+                lane = lanes[index]
+                match event:
+                    case Text():
+                        answer.stream(lane.choice.feed(event))
+                    case Finished(reason, usage):
+                        lane.cached_tokens = usage.cached_tokens
+                        answer.stream(lane.choice.finish(reason))
+                    case Stopped():
+                        raise Cancelled
+                    case Failed() if not lane.choice.tokens and _lacks_files(speaker.voice):
+                        raise Cancelled  # It was retrained while this waited. They are made again.
+                    case Failed(message):
+                        raise ApiError(message, code="engine_error", status=500)
+
+
+def _lacks_files(voice: Voice) -> bool:
+    return not all(adapter.path.exists() for adapter in voice.adapters)
+
+
+class _Answer:
+    """The choices of one request, and the object or the chunks around them."""
+
+    def __init__(self, order: Order, head: Json, send: Send) -> None:
+        self._body, self._head, self._send = order.body, head, send
+        self._with_usage = bool(self._body.stream and self._body.stream_options.include_usage)
+        self._notes: Json = {}
+        self.lanes: list[_Lane] = []
+
+    @property
+    def is_complete(self) -> bool:
+        return bool(self.lanes) and all(lane.choice.reason for lane in self.lanes)
+
+    def begin(self, lanes: list[_Lane], notes: list[str]) -> None:
+        self.lanes, self._notes = lanes, {"notes": notes} if notes else {}
+        self._send(self._chunks([told for lane in lanes for told in lane.choice.begin()]))
+
+    def stream(self, told: list[Json]) -> None:
+        if told and self._body.stream:
+            self._send(self._chunks(told))
+
+    def _chunks(self, told: list[Json]) -> list[Json]:
+        usage = {"usage": None} if self._with_usage else {}
+        chunks = [self._head | {"choices": [choice]} | usage for choice in told]
+        if chunks and self._body.stream:
+            chunks[0], self._notes = chunks[0] | self._notes, {}
+        return chunks
+
+    def end(self) -> Json | None:
+        firsts = self.lanes[:: self._body.n]  # A prompt counts once, however many choices it has.
+        usage = Usage(
+            sum(lane.prompt_tokens for lane in firsts),
+            sum(lane.cached_tokens for lane in firsts),
+            sum(len(lane.choice.tokens) for lane in self.lanes),
+        )
+        whole = self._head | {"choices": [], "usage": usage_of(usage)}
+        if not self._body.stream:
+            return whole | {"choices": [lane.choice.whole() for lane in self.lanes]} | self._notes
+        if self._with_usage:
+            self._send([whole])
+        return None

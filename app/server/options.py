@@ -1,0 +1,30 @@
+"""How a server is set up."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from app.settings import EngineSettings
+
+KEY_VARIABLE = "LORIKEET_API_KEY"
+MAX_BODY_BYTES = 32_000_000
+
+
+def key_from_environment() -> str | None:
+    return os.environ.get(KEY_VARIABLE, "").strip() or None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    engine: Callable[[], EngineSettings]  # The window's can change while it serves.
+    port: int
+    host: str = "127.0.0.1"
+    api_key: str | None = field(default=None, repr=False)
+    model_id: str | None = None  # for requests that name no model
+    max_queue: int = 64
+    allowed_hosts: tuple[str, ...] = ()
+    allowed_origins: tuple[str, ...] = ()
+    fetches_adapters: bool = False
+    loads_adapters: bool = False
+    on_note: Callable[[str], None] = lambda note: None  # Both are called on any thread.
+    on_load: Callable[[], None] = lambda: None
