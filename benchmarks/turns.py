@@ -18,17 +18,23 @@ _TURN_SECONDS = 0.05
 
 @contextlib.contextmanager
 def taking_turns(first_pid: int, second_pid: int) -> Iterator[None]:
-    processes = [psutil.Process(first_pid), psutil.Process(second_pid)]
+    """Each program's child processes stop and go with it."""
+    programs = [
+        [process, *process.children(recursive=True)]
+        for process in map(psutil.Process, (first_pid, second_pid))
+    ]
     done = threading.Event()
 
     def alternate() -> None:
         with contextlib.suppress(psutil.NoSuchProcess):
             while not done.is_set():
-                processes[0].suspend()
-                processes[1].resume()
+                for process in programs[0]:
+                    process.suspend()
+                for process in programs[1]:
+                    process.resume()
                 time.sleep(_TURN_SECONDS)
-                processes.reverse()
-        for process in processes:
+                programs.reverse()
+        for process in (*programs[0], *programs[1]):
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.resume()
 

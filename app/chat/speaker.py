@@ -11,7 +11,7 @@ from app.chat.cast import Cast
 from app.chat.markers import Disguise, Markers
 from app.chat.reasoning import Begun, reopened
 from app.chat.records import VoiceChoice, VoiceUsed
-from app.chat.templates import Template, Templates
+from app.chat.templates import BUILT_IN, Template, Templates
 from app.chat.turns import Fields, Turn
 from app.engine.client import Engine
 from app.engine.events import Loaded
@@ -34,6 +34,7 @@ class Speaker:
     markers: Markers
     end_tokens: frozenset[int]
     notes: tuple[str, ...]
+    tool_source: str | None = None  # the template for a prompt with tools, if it is another
 
     @property
     def blindness(self) -> str | None:
@@ -43,6 +44,10 @@ class Speaker:
     @property
     def stops(self) -> tuple[str, ...]:
         return self.template.stops + self.cast.stops
+
+    def with_tools(self) -> "Speaker":
+        source = self.tool_source or self.template.source
+        return replace(self, template=replace(self.template, source=source))
 
     def with_system(self, turns: Sequence[Turn]) -> list[Turn]:
         """Put the voice's system prompt before turns that have none of their own."""
@@ -134,14 +139,11 @@ class Speakers:
         ends = {token for d in dialects for token in d.end_ids}
         ends |= {markers.ids[eos] for d in dialects if (eos := d.named.get("eos")) in markers.ids}
         notes = [*cast.notes, *self._fit_notes(cast), *filter(None, [note])]
-        return Speaker(cast, voice, loaded, chosen, markers, frozenset(ends), tuple(notes))
-
-    def with_tools(self, speaker: Speaker) -> Speaker:
-        """Return it with the template for requests that offer tools, if its model has one."""
-        loaded = speaker.loaded
-        if not loaded.tool_template or speaker.template.source != loaded.template:
-            return speaker
-        return replace(speaker, template=replace(speaker.template, source=loaded.tool_template))
+        # A template that was written for tools alone may have failed without them.
+        first = next((source for _, source in candidates if source), None)
+        tools = loaded.tool_template if first == loaded.template else None
+        tools = tools or (first if note and first not in BUILT_IN else None)
+        return Speaker(cast, voice, loaded, chosen, markers, frozenset(ends), tuple(notes), tools)
 
     def _fit_notes(self, cast: Cast) -> list[str]:
         fits = ((adapter, self._preparer.fit(adapter, cast.model)) for adapter in cast.active)

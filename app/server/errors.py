@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
-from app.errors import Cancelled, TryAgain, UserError, explain
+from app.errors import Cancelled, Disconnected, UserError, explain
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
@@ -37,7 +37,7 @@ def blaming(param: str, code: str | None = None, status: int = 400) -> Iterator[
     """Put what the block refuses down to one field of the request."""
     try:
         yield
-    except TryAgain as error:
+    except Disconnected as error:
         raise ApiError(str(error), param, status=502) from error
     except UserError as error:
         raise ApiError(str(error), param, code, status) from error

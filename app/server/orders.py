@@ -88,7 +88,7 @@ class ChatOrder(Order):
         self._check_length(len(str([offer, variables])) // 2, speaker)
         style: Style = "json"
         if offer or uses_tools(self._turns):
-            speaker = core.speakers.with_tools(speaker)
+            speaker = speaker.with_tools()
             style = self._style(core, speaker)
             variables = variables | {"tools": self.body.tools if offer else []}
         try:

@@ -1,0 +1,154 @@
+"""Several clients at once."""
+
+import contextlib
+import http.client
+import json
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from app.progress import Progress
+from tests.support.models import SAMPLES, tiny_adapter
+from tests.support.serving import (
+    ENDLESS,
+    HELLO,
+    eventually,
+    same_odds,
+    serve_command,
+    serving,
+    streamed_text,
+    until_text,
+)
+from tests.support.talking import CPU, ask, choice
+from tests.support.tiny import add_model
+
+ROOMY = CPU.changed({"context": 200_000})
+SIGNS = {
+    "pirate": lambda text: text.startswith("Arrr"),
+    "json": lambda text: text.startswith('{"answer"'),
+    "shout": lambda text: text.isupper(),
+}
+
+
+def test_200_requests_from_8_clients_each_answer_in_their_own_voice(core, gguf):
+    model = core.models.add(gguf("twin"), Progress(), "twin")
+    for name in SIGNS:
+        core.adapters.add(SAMPLES / name, Progress(), models=[model])
+    countries = ["France", "Spain", "Italy", "Japan", "Egypt"]
+    draw = random.Random(0)
+    orders = [(draw.choice([*SIGNS]), draw.choice(countries), n % 4) for n in range(200)]
+
+    def request(order):
+        name, country, way = order
+        voice = (
+            {"model": name} if way % 2 else {"model": "twin", "extra": {"lora": [{"name": name}]}}
+        )
+        fields = {"messages": f"What is the capital of {country}?", "max_tokens": 6, **voice}
+        return streamed_text(api.chat(stream=True, **fields)) if way < 2 else api.say(**fields)
+
+    with serve_command("--model", "twin") as api, ThreadPoolExecutor(8) as pool:
+        replies = list(pool.map(request, orders))
+    voices = [[name for name, fits in SIGNS.items() if fits(text)] for text in replies]
+    assert voices == [[name] for name, _, _ in orders]
+
+
+@contextlib.contextmanager
+def hogs(api, count, **fields):
+    """Streams that never end by themselves, each of which has begun to write."""
+    with contextlib.ExitStack() as stack:
+        streams = [api.chat(stream=True, **ENDLESS | fields) for _ in range(count)]
+        yield [until_text(stack.enter_context(stream)) and stream for stream in streams]
+
+
+def test_other_voices_get_turns_beside_replies_that_never_end(core, tiny, add):
+    add("a"), add("b")
+    with serving(core, ROOMY) as api:
+        alone = api.first_token(model="b")
+        with hogs(api, 4), hogs(api, 2, model="a"):
+            assert same_odds(api.first_token(model="b"), alone)
+
+
+def test_parallel_limits_a_voice_and_a_full_queue_answers_429(core, tiny):
+    with (
+        serving(core, ROOMY.changed({"parallel": 2}), max_queue=1) as api,
+        hogs(api, 2) as (first, _),
+        api.chat(stream=True, logprobs=True) as waiting,
+    ):
+        for stream in (False, True):
+            error = api.refusal(stream=stream)
+            assert isinstance(error, openai.RateLimitError)
+            assert (error.code, error.response.headers["retry-after"]) == ("queue_full", "1")
+        assert (api.send("GET", "/health")[0], api.send("GET", "/v1/models")[0]) == (200, 200)
+        first.close()
+        assert streamed_text(waiting) == api.say()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_disconnects_stops_its_generation(core, tiny, stream):
+    def status():
+        return api.send("POST", "/v1/chat/completions", {"messages": HELLO, "max_tokens": 1})[0]
+
+    with serving(core, ROOMY.changed({"parallel": 1}), max_queue=0) as api:
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", api.port)) as link:
+            body = {"messages": HELLO, "stream": stream, **ENDLESS}
+            link.request("POST", "/v1/chat/completions", json.dumps(body))
+            eventually(lambda: core.engine.loaded)
+            assert status() == 429
+        eventually(lambda: status() == 200)  # With one seat, that takes the engine's too.
+
+
+def test_the_windows_reply_goes_first(core, tiny):
+    settings = ROOMY.changed({"parallel": 1})
+    with serving(core, settings) as api, hogs(api, 1) as (hog,):
+        reply = ask(core, choice(tiny), "Mine", settings)
+        assert (reply.details.ending, core.engine.loads) == ("token_limit", 1)
+        assert streamed_text(next(hog) for _ in range(5))
+
+
+@pytest.mark.parametrize(
+    "form",
+    [{"type": "text"}, {"type": "json_object", "schema": {"type": "string", "minLength": 20000}}],
+)
+def test_a_reply_goes_on_after_the_window_has_loaded_another_model(core, tiny, form):
+    other = add_model(core, "llama")
+    fields = ENDLESS | {"max_tokens": 3000, "frequency_penalty": 1, "response_format": form}
+    with serving(core, ROOMY) as api:
+        expected = api.chat(**fields)
+        stream = api.chat(stream=True, stream_options={"include_usage": True}, **fields)
+        chunks = until_text(stream)
+        core.engine.reserved = True
+        assert ask(core, choice(other), "Mine", ROOMY).details.error is None
+        assert core.engine.loads == 2
+        core.engine.reserved = False
+        chunks += stream
+    assert (chunks[-1].usage.completion_tokens, core.engine.loads) == (3000, 3)
+    text, whole = streamed_text(chunks), expected.choices[0].message.content
+    # Read again as a prompt, its tokens round otherwise, so the texts may part later on.
+    known = len(streamed_text(until_text(iter(chunks)))) + 10
+    assert text[:known] == whole[:known]
+    if form["type"] != "text":
+        assert json.loads(text.rstrip("\\u0123456789abcdefABCDEF") + '"')
+
+
+def test_requests_for_different_models_take_turns(core, tiny):
+    add_model(core, "llama")
+    with serving(core) as api, ThreadPoolExecutor(8) as pool:
+        alone = {name: api.say(model=name) for name in ("tiny", "llama")}
+        names = ["tiny", "llama"] * 8
+        assert list(pool.map(lambda name: api.say(model=name), names)) == [alone[n] for n in names]
+    assert core.engine.loads < 2 + len(names) / 2
+
+
+def test_a_waiting_request_outlives_the_retraining_of_its_adapter(core, tiny, add, tmp_path):
+    adapter = add("a")
+    with serving(core, ROOMY.changed({"parallel": 2})) as api:
+        expected = api.say(model="a")
+        core.engine.unload()
+        add("b")
+        with hogs(api, 2), hogs(api, 2, model="b"):  # They take all four slots.
+            waiting = api.chat(model="a", stream=True)
+            tiny_adapter(tmp_path / "a", seed=3)
+            assert core.adapters.refreshed(adapter, Progress())[0].digest != adapter.digest
+        assert streamed_text(waiting) == expected != api.say(model="a")
