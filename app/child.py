@@ -81,10 +81,14 @@ class Child(_Channel):
     def kill(self) -> None:
         self._process.kill()
 
-    def close(self) -> int:
-        """End the child and return its exit code. Call it from the thread that receives."""
+    def hang_up(self) -> None:
+        """Let it end by itself, as it does when we die."""
         with self._sending, contextlib.suppress(OSError):
             self._outgoing.close()
+
+    def close(self) -> int:
+        """End the child and return its exit code. Call it from the thread that receives."""
+        self.hang_up()
         try:
             self._process.wait(2)
         except subprocess.TimeoutExpired:
@@ -106,10 +110,11 @@ class Parent(_Channel):
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         super().__init__(incoming, outgoing)
 
-    def listen(self, handle: Callable[[Any], None]) -> None:
+    def listen(self, handle: Callable[[Any], None], last: Callable[[], object] = bool) -> None:
         """Pass each message to `handle` on a thread, and end the process when the parent goes.
 
         Every system closes a dead process's pipes, however it died, so this needs no other help.
+        `last` is called before that end.
         Import native libraries first: on Windows, loading one can block behind a pending read.
         """
 
@@ -117,6 +122,7 @@ class Parent(_Channel):
             try:
                 while (message := self.receive()) is not None:
                     handle(message)
+                last()
             finally:
                 os._exit(0)
 

@@ -145,6 +145,13 @@ def size_or_zero(path: Path) -> int:
         return 0
 
 
+def modified_or_zero(path: Path) -> int:
+    try:
+        return path.stat().st_mtime_ns
+    except OSError:
+        return 0
+
+
 def check_room(folder: Path, needed: int) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     free = shutil.disk_usage(folder).free

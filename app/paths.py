@@ -53,5 +53,13 @@ class Paths:
         return self.cache / "adapters"
 
     @property
+    def states(self) -> Path:
+        return self.cache / "states"
+
+    @property
+    def gpu_records(self) -> Path:
+        return self.data / "gpu-records.json"
+
+    @property
     def derived_models(self) -> Path:
         return self.cache / "derived"

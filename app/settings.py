@@ -15,6 +15,18 @@ from app.files import read_json, replacing
 from app.wording import well_formed
 
 Auto = Literal["auto"]
+_SHARE = r"[0-9]{1,9}(\.[0-9]{1,9})?"
+_PORT = r"([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5])"
+_WORKER = rf"[A-Za-z0-9_.-]{{1,253}}:{_PORT}"
+
+
+def _list_of(item: str) -> str:
+    return rf"^{item}(\s*,\s*{item})*$"
+
+
+def listed(setting: str) -> list[str]:
+    """Return the items of a setting that holds several, parted by commas."""
+    return [] if setting == "none" else [item.strip().lower() for item in setting.split(",")]
 
 
 class _Section(BaseModel):
@@ -51,6 +63,31 @@ class EngineSettings(_Section):
     )
     parallel: int = Field(default=4, ge=1, le=64, description="a number from 1 to 64")
     max_adapters: int = Field(default=8, ge=1, le=1000, description="a number from 1 to 1,000")
+    disk_cache: int = Field(default=4000, ge=0, le=10**7, description="megabytes, or 0 for none")
+    speculate: Literal["on", "off"] = Field(default="on", description="on or off")
+    draft_model: str = Field(default="none", description="a model's name, or none")
+    prompt_threads: Auto | Annotated[int, Field(ge=1, le=512)] = Field(
+        default="auto", description="auto or a number from 1 to 512"
+    )
+    batch: Auto | Annotated[int, Field(ge=32, le=8192)] = Field(
+        default="auto", description="auto or a number of tokens from 32 to 8,192"
+    )
+    cache_type: Literal["f16", "q8_0", "q4_0"] = Field(
+        default="f16", description="f16, q8_0 or q4_0"
+    )
+    devices: str = Field(
+        default="auto", pattern=_list_of(r"[^\s,]+"), description="auto or names parted by commas"
+    )
+    split: str = Field(
+        default="auto",
+        pattern=f"^auto$|{_list_of(_SHARE)}",
+        description="auto or a share for each device, as in 3,1",
+    )
+    rpc: str = Field(
+        default="none",
+        pattern=f"^none$|{_list_of(_WORKER)}",
+        description="none or HOST:PORT, several parted by commas",
+    )
 
     def with_environment(self) -> "EngineSettings":
         return self.changed(engine_variables(), shown_as="LORIKEET_{variable}")
@@ -85,10 +122,19 @@ class ServerSettings(_Section):
     port: int = Field(default=8484, ge=0, le=65535, description="a number from 0 to 65535")
 
 
+class Speed(_Section):
+    """A quantization on this machine, against Q4_K_M."""
+
+    decoding: float = Field(gt=0)
+    reading: float = Field(gt=0)
+
+
 class Settings(_Section):
     engine: EngineSettings = EngineSettings()
     sampling: Sampling = Sampling()
     server: ServerSettings = ServerSettings()
+    speeds: dict[str, Speed] = Field(default={})  # by quantization, as tuning measured them
+    read_ahead: bool = True
     theme: Literal["system", "light", "dark"] = "system"
     text_size: int = Field(default=15, ge=10, le=32)  # of messages, in pixels
 

@@ -13,31 +13,57 @@ from hypothesis import settings
 from keyring.backend import KeyringBackend
 
 from app.chat.core import Core
+from app.engine.client import describe_build
 from app.models import download, synthetic
 from app.models.checkpoint import import_checkpoint
 from app.paths import Paths
 from app.progress import Progress
+from app.settings import EngineSettings
 from installer.source.console import SetupError
 from installer.source.vendored import llama_cpp_source
 from tests.support.hub import StandInHub
 from tests.support.models import DATA, SMOL, write_twin
+from tests.support.talking import CPU
+from tests.support.workers import worker
 
 settings.register_profile("quick", derandomize=True, max_examples=100, deadline=None, database=None)
 settings.load_profile("quick")
 os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run the offload checks on a real GPU")
+
+
+def pytest_configure(config):
+    if config.getoption("gpu"):
+        config.option.markexpr = "gpu"
+
+
+@pytest.fixture(scope="session")
+def on_gpu(request):
+    """Settings that put every layer on a device."""
+    settings = CPU.changed({"gpu_layers": "auto"})
+    if request.config.getoption("gpu"):
+        assert describe_build().gpus, (
+            "This build of the engine finds no GPU. See `lorikeet doctor`."
+        )
+        yield settings
+    else:
+        with worker() as lent:
+            yield settings.changed({"rpc": lent.address, "devices": lent.address, "threads": 1})
+
+
+@pytest.fixture
+def inject(monkeypatch):
+    """Give the engines started from now on a fault, as support/faults describes."""
+    monkeypatch.setenv("PYTHONPATH", str(DATA.parent / "support" / "faults"), prepend=os.pathsep)
+    return lambda fault: monkeypatch.setenv("INJECTED_FAULT", fault)
+
+
 @pytest.fixture(autouse=True, scope="session")
 def no_user_settings():
-    for name in (
-        "GPU_LAYERS",
-        "FLASH_ATTN",
-        "CONTEXT",
-        "THREADS",
-        "PARALLEL",
-        "MAX_ADAPTERS",
-        "API_KEY",
-    ):
+    for name in (*map(str.upper, EngineSettings.model_fields), "API_KEY"):
         os.environ.pop(f"LORIKEET_{name}", None)
 
 

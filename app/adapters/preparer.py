@@ -1,7 +1,9 @@
 """Making the files that the engine loads for a stack of adapters, and caching them."""
 
 import contextlib
+import hashlib
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -13,10 +15,11 @@ from app.adapters.entry import Adapter
 from app.adapters.facts import read_lora
 from app.adapters.fit import Fit, judge
 from app.adapters.model_copy import copy_metadata, copy_plans, write_copy
+from app.adapters.packing import pack
 from app.adapters.writer import write_pairs
 from app.engine.voice import AdapterFile, ModelFile, Voice
 from app.errors import UserError
-from app.files import remove_files, replacing
+from app.files import modified_or_zero, remove_files, replacing
 from app.formats.gguf_file import Gguf, read_gguf
 from app.models.library import Model, ModelLibrary
 from app.paths import Paths
@@ -26,7 +29,8 @@ from app.wording import size_text
 Stack = Sequence[tuple[Adapter, float]]
 # Raise this when the same files would be written or judged otherwise: it retires cached results.
 _CONVERSION = 3
-_UNTIED = "untied"
+_UNTIED, _PACKED, _JOINED = "untied", "packed", "joined"
+_KEPT_STACKS = 16
 BUILDING = "Building a derived copy"
 
 
@@ -165,6 +169,21 @@ class Preparer:
             base, tuple(files), max(filter(None, limits)) if limits and all(limits) else None
         )
 
+    def packed(self, voice: Voice, model: Model, progress: Progress) -> Voice:
+        """Return the same voice as one adapter, in the form that is quickest to run."""
+        if not (stack := voice.adapters):
+            return voice
+        # One adapter keeps its strength apart, so that changing that writes nothing.
+        strength = stack[0].strength if len(stack) == 1 else 1.0
+        parts = [(adapter.path, adapter.strength / strength) for adapter in stack]
+        key = hashlib.sha256(ascii([(path.name, s) for path, s in parts]).encode()).hexdigest()[:24]
+        kind = _PACKED if len(stack) == 1 else _JOINED
+        if not (path := self._file(f"{stack[0].digest}-{kind}{key}", model)).exists():
+            with replacing(path) as scratch:
+                pack(parts, scratch, progress)
+            remove_files(self._joined()[:-_KEPT_STACKS])
+        return replace(voice, adapters=(AdapterFile(key, strength, path),))
+
     def pairs(self, adapter: Adapter, model: Model, progress: Progress) -> Path | None:
         """Return the adapter's live part, as a GGUF adapter."""
         if not self.plan(adapter, model, progress).has_pairs:
@@ -210,6 +229,10 @@ class Preparer:
     def forget(self, digest: str) -> None:
         for folder in (self._paths.engine_adapters, self._paths.derived_models):
             remove_files(folder.glob(f"*{digest}-*"))
+        remove_files(self._joined())  # A name says only which adapter came first.
+
+    def _joined(self) -> list[Path]:
+        return sorted(self._paths.engine_adapters.glob(f"*-{_JOINED}*"), key=modified_or_zero)
 
 
 def _save_pairs(changes: dict[str, Change], base: Gguf, path: Path, progress: Progress) -> None:

@@ -11,7 +11,7 @@ from app.formats.tensors import Floats
 from app.progress import Progress
 
 # llama.cpp has one alpha for a whole file. At 0 it applies none, so each scale goes into its B.
-_METADATA = {"general.type": "adapter", "adapter.type": "lora", "adapter.lora.alpha": 0.0}
+METADATA = {"general.type": "adapter", "adapter.type": "lora", "adapter.lora.alpha": 0.0}
 
 
 def write_pairs(
@@ -22,7 +22,7 @@ def write_pairs(
     metadata: Mapping[str, Any] | None = None,
 ) -> None:
     plans = [plan for name, c in changes.items() if c.terms for plan in _plans(name, c)]
-    header = _METADATA | dict(metadata or {})
+    header = METADATA | dict(metadata or {})
     write_gguf(path, architecture, header, plans, progress, "Preparing the adapter")
 
 

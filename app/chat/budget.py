@@ -3,6 +3,7 @@
 import bisect
 import functools
 import itertools
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -31,7 +32,7 @@ def fit_to_context(
     max_tokens: int | None,
     build: Callable[[Sequence[Turn]], Prompt],
 ) -> tuple[Prompt, int]:
-    """Return the prompt, and how many of the oldest turns had to be left out of it.
+    """Return the prompt, and how many of the oldest turns are left out of it.
 
     The system prompt and the last message always stay, and what stays begins with a user's turn.
     """
@@ -53,10 +54,22 @@ def fit_to_context(
     cut = 0
     if cuts[0] or len(without(0).ids) > room:
         first = bisect.bisect_left(cuts, True, key=lambda count: len(without(count).ids) <= room)
-        cut = cuts[min(first, len(cuts) - 1)]
+        cut = _lasting_cut(dialogue, cuts[min(first, len(cuts) - 1) :])
     if (needed := len(without(cut).ids)) >= context:
         raise UserError(
             f"The message is too long: the prompt needs {needed:,} tokens, and the context holds "
             f"{context:,}. Shorten it, or raise the context size."
         )
     return without(cut), cut
+
+
+def _lasting_cut(dialogue: Sequence[Turn], cuts: Sequence[int]) -> int:
+    """Choose among the cuts that keep at least half of the history that fits.
+
+    A new start makes the whole prompt unknown to the cache. Choosing by a hash of the turns at each
+    cut gives the same one for many messages in a row, whoever asks and however far back they read.
+    """
+    history = dialogue[cuts[0] : -1]
+    dropped = [0, *itertools.accumulate(len(turn.content) + 1 for turn in history)]
+    near = [cut for cut in cuts if 2 * dropped[min(cut - cuts[0], len(history))] <= dropped[-1]]
+    return max(near, key=lambda cut: zlib.crc32(ascii(dialogue[cut : cut + 2]).encode()))

@@ -46,11 +46,11 @@ class Core:
         self.models = ModelLibrary(self._database, paths)
         self.preparer = Preparer(paths, self.models)
         self.adapters = AdapterLibrary(self._database, paths, self.models, self.preparer)
+        self.engine = Engine(paths.states, paths.gpu_records)
         self.voices = VoiceStore(self._database)
-        self.conversations = ConversationStore(self._database)
+        self.conversations = ConversationStore(self._database, self.engine.forget)
         self.drafts = DraftStore(self._database)
         self.search = Search(self._database)
-        self.engine = Engine()
         self.speakers = Speakers(self.models, self.adapters, self.preparer, self.engine)
         self.writer = Writer(self.speakers, self.engine)
         self.shader = Shader(self.speakers, self.engine)
@@ -67,12 +67,14 @@ class Core:
 
         return Finder(self._database, self.models)
 
-    def request(self, history: Sequence[Message], voice: VoiceChoice) -> Request:
+    def request(
+        self, history: Sequence[Message], voice: VoiceChoice, owner: str | None = None
+    ) -> Request:
         """Freeze a branch of a conversation, with the settings as they are now."""
         settings = self.settings.load()
         turns = tuple(m.turn for m in history if is_in_prompt(m))
         sampling = voice.sampling or settings.sampling
-        return Request(turns, voice, settings.engine.with_environment(), sampling)
+        return Request(turns, voice, settings.engine.with_environment(), sampling, owner=owner)
 
     def write_into(
         self,

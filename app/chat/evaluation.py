@@ -15,7 +15,6 @@ from app.chat.records import AdapterChoice, VoiceChoice
 from app.chat.reply import Request
 from app.chat.speaker import Speaker
 from app.chat.turns import Turn
-from app.engine.jobs import Priority
 from app.errors import UserError
 from app.progress import Progress, Step
 from app.settings import EngineSettings, Sampling
@@ -166,8 +165,7 @@ class Evaluation:
             except UserError as error:
                 answer.error = str(error)
         if self.with_replies:
-            sampling = self.sampling(voice)
-            request = Request(tuple(turns), voice, self.engine, sampling, priority=Priority.NORMAL)
+            request = Request(tuple(turns), voice, self.engine, self.sampling(voice))
             reply = self.core.writer.write(request, progress)
             answer.reply, answer.error = reply.content, reply.details.error or answer.error
         progress.check()

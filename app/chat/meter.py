@@ -8,7 +8,8 @@ from app.chat.core import Core, is_in_prompt
 from app.chat.passages import excerpted
 from app.chat.records import Draft, Message
 from app.chat.speaker import Speaker
-from app.chat.turns import Turn
+from app.chat.turns import Turn, without_oldest
+from app.engine.prefixes import common_length
 from app.progress import Progress
 
 _PAGE, _SAMPLE = 64, 20_000
@@ -69,6 +70,18 @@ class Meter:
         # The marker stands above the first message that fits, or above the last if none does.
         first = dialogue[min(left_out, len(dialogue) - 1)].id if left_out else None
         return Reading(len(prompt.ids), context, self.room, prompt.text, first)
+
+    def settled(self, leaf_id: str | None, draft: Draft) -> Prompt:
+        """Return the start of the next prompt, as far as it stays when more is typed."""
+        turns = [*(message.turn for message in self._recent(leaf_id)), draft.turn]
+        context = self.speaker.loaded.context
+        prompt, left_out = fit_to_context(turns, context, self.max_tokens, self._build)
+        longer = replace(draft.turn, content=f"{draft.for_model}x")
+        other = self._build([*without_oldest(turns, left_out)[:-1], longer])
+        ids = list(prompt.ids[: common_length(prompt.ids, other.ids)])
+        while ids and ids[-1] < 0:  # An image is read only with text after it.
+            ids.pop()
+        return replace(prompt, ids=tuple(ids))
 
     def _recent(self, leaf_id: str | None) -> list[Message]:
         """Read back only as far as could possibly fit."""

@@ -12,7 +12,7 @@ from app.chat.speaker import Speaker, Speakers
 from app.chat.turns import Turn, without_oldest
 from app.engine.client import Engine
 from app.engine.events import Failed, Finished, Logprobs, Stopped, Text, Usage, Working
-from app.engine.jobs import Generate, Priority, segments
+from app.engine.jobs import Generate, segments
 from app.errors import Cancelled, UserError, explain
 from app.progress import Progress
 from app.settings import EngineSettings, Sampling
@@ -26,7 +26,7 @@ class Request:
     sampling: Sampling
     top_logprobs: int | None = None
     begun: Begun | None = None  # a reply to go on with
-    priority: Priority = Priority.INTERACTIVE
+    owner: str | None = None  # the conversation that its KV state is saved for
 
 
 @dataclass
@@ -104,7 +104,7 @@ class Writer:
         job = Generate(
             voice=speaker.voice,
             prompt=segments(prompt.ids, prompt.images),
-            priority=request.priority,
+            owner=request.owner,
             end_tokens=speaker.end_tokens,
             top_logprobs=request.top_logprobs,
             continues=request.begun is not None,

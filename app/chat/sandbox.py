@@ -36,8 +36,9 @@ class Sandbox:
         length = len(str(variables))
         seconds = _SECONDS * (1 + length / 1e6)
         with self._lock:
+            progress.check()
             child = self._started()
-            with progress.interrupted_by(child.kill), _memory_capped(child):
+            with _watched(child, progress):
                 child.send((source, variables, _SPARE_LENGTH + 8 * length, seconds))
                 answer = child.receive()
             if answer is None:
@@ -68,8 +69,11 @@ class Sandbox:
 
 
 @contextlib.contextmanager
-def _memory_capped(child: Child) -> Iterator[None]:
-    """Kill the child if it swells. Only on Linux can it set such a limit on itself."""
+def _watched(child: Child, progress: Progress) -> Iterator[None]:
+    """Kill the child if it swells, or if a slow render is cancelled. Others wait for a new one.
+
+    Only on Linux can it set a limit on its own memory.
+    """
     done = threading.Event()
 
     def watch() -> None:
@@ -77,7 +81,8 @@ def _memory_capped(child: Child) -> Iterator[None]:
             while not done.wait(0.05):
                 # In a Windows environment, python.exe is a launcher with the real one below it.
                 process = psutil.Process(child.pid)
-                if sum(p.memory_info().rss for p in (process, *process.children())) > _MAX_MEMORY:
+                memory = sum(p.memory_info().rss for p in (process, *process.children()))
+                if memory > _MAX_MEMORY or progress.cancelled:
                     child.kill()
 
     threading.Thread(target=watch, daemon=True).start()

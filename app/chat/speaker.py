@@ -15,8 +15,9 @@ from app.chat.templates import BUILT_IN, Template, Templates
 from app.chat.turns import Fields, Turn
 from app.engine.client import Engine
 from app.engine.events import Loaded
-from app.engine.voice import Voice
+from app.engine.voice import ModelFile, Voice
 from app.errors import UserError
+from app.models import names
 from app.models.library import Model, ModelLibrary
 from app.progress import Progress
 from app.settings import EngineSettings
@@ -106,12 +107,25 @@ class Speakers:
                 return plan.cost(adapter, cast.model)
         return None
 
+    def voice(self, cast: Cast, settings: EngineSettings, progress: Progress) -> Voice:
+        """Return it as the engine is given it, having built the files for that."""
+        voice = self._preparer.voice(cast.stack, cast.model, progress)
+        voice = self._preparer.packed(voice, cast.model, progress)
+        return replace(voice, model=self.with_draft(voice.model, settings))
+
+    def with_draft(self, file: ModelFile, settings: EngineSettings) -> ModelFile:
+        if settings.draft_model == "none":
+            return file
+        found = (m for m in self._models.all() if names.same(m.name, settings.draft_model))
+        draft = next((m.path for m in found if m.path != file.path and not m.is_missing), None)
+        return replace(file, draft=draft)
+
     def ready(
         self, cast: Cast, settings: EngineSettings, progress: Progress, *, guest: bool = False
     ) -> Speaker:
-        voice = self._preparer.voice(cast.stack, cast.model, progress)
+        voice = self.voice(cast, settings, progress)
         loaded = self._engine.holding(voice.model, settings) or self._engine.load(
-            voice.model, settings, progress, self._adapter_room(cast.model), guest=guest
+            voice.model, settings, progress, self.adapter_room(cast.model), guest=guest
         )
         self.model_id = cast.model.id
         return self._speaker(cast, voice, loaded, progress)
@@ -149,7 +163,7 @@ class Speakers:
         fits = ((adapter, self._preparer.fit(adapter, cast.model)) for adapter in cast.active)
         return [f"{adapter.name} {fit.note}" for adapter, fit in fits if fit.note]
 
-    def _adapter_room(self, model: Model) -> int:
+    def adapter_room(self, model: Model) -> int:
         """Leave room on the GPU for the two largest adapters that could be chosen."""
         fitting = (a for a in self._adapters.all() if not self._preparer.fit(a, model).problem)
         return sum(sorted(adapter.facts.engine_bytes for adapter in fitting)[-2:])

@@ -5,7 +5,7 @@ import sqlite3
 import textwrap
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from app.chat.records import (
     ATTACHMENTS,
@@ -44,7 +44,9 @@ def title_from(text: str) -> str:
 
 
 class ConversationStore:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, on_delete: Callable[[str], None]) -> None:
+        """`on_delete` is given each conversation that has lost any of its text."""
+        self._on_delete = on_delete
         self._database = database
 
     def all(self, limit: int = -1) -> list[Conversation]:
@@ -107,6 +109,7 @@ class ConversationStore:
     def delete(self, conversation_id: str) -> None:
         """Hide it until `restore` or `purge`."""
         self._database.update("conversations", conversation_id, deleted_at=time.time())
+        self._on_delete(conversation_id)
 
     def restore(self, conversation_id: str) -> None:
         self._database.update("conversations", conversation_id, deleted_at=None)
@@ -219,6 +222,7 @@ class ConversationStore:
             hide = "UPDATE messages SET deleted_at = ? WHERE id IN subtree AND deleted_at IS NULL"
             self._database.rows(_SUBTREE + hide, message.id, stamp)
             self.show_branch(conversation_id, message.parent_id)
+        self._on_delete(conversation_id)
         return stamp
 
     def restore_message(self, conversation_id: str, message: Message, stamp: float) -> None:

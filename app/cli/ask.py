@@ -15,6 +15,7 @@ from app.chat.turns import Turn
 from app.cli import options
 from app.cli.console import ProgressDisplay, json_option, open_core, print_json, say
 from app.engine.client import Engine
+from app.engine.state_files import SHARED
 from app.errors import UserError
 from app.files import decode_text
 from app.wording import inert
@@ -58,10 +59,11 @@ def ask(
         turns = [Turn("system", "")] if flags["system"] == "" else []
         attached = tuple(map(read_picture, images))
         turns.append(Draft(text=_message(prompt), attachments=attached).turn)
-        request = Request(tuple(turns), voice, engine, sampling, top_logprobs)
+        request = Request(tuple(turns), voice, engine, sampling, top_logprobs, owner=SHARED)
         _remind_of_formats(core, voice)
         printer = _Printer(display, core.engine, streaming=not as_json)
         reply = core.writer.write(request, display.progress, printer.show)
+        core.engine.finish_check()
     if not as_json and (reply.content or not reply.details.error):
         print()
     if reply.details.error:

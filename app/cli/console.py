@@ -36,6 +36,7 @@ def open_core() -> Iterator[Core]:
         core.settings.load()
         if core.settings.problem:
             say(f"Note: {core.settings.problem}")
+        core.engine.on_wrong = lambda message: say(f"\nNote: {message}")
         yield core
 
 

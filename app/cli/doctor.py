@@ -15,6 +15,7 @@ from app.engine import hardware
 from app.engine.client import describe_build
 from app.errors import UserError
 from app.paths import Paths
+from app.settings import SettingsFile, listed
 from app.wording import size_text
 
 _PACKAGES = ("llama-cpp-python", "PySide6-Essentials", "huggingface_hub", "numpy", "jinja2")
@@ -52,7 +53,8 @@ def _report() -> dict[str, Any]:
         "problems": [],
     }
     try:
-        build = describe_build()
+        workers = SettingsFile(Paths.default().settings).load().engine.with_environment().rpc
+        build = describe_build(listed(workers))
     except UserError as error:
         return report | {"problems": [str(error)]}
     report["versions"]["llama.cpp"] = build.llama_version

@@ -23,6 +23,8 @@ _COMMANDS = {
     "voice": "voice.voice",
     "ask": "ask.ask",
     "serve": "serve.serve",
+    "worker": "worker.worker",
+    "tune": "tune.tune",
     "chats": "chats.chats",
     "eval": "evaluate.evaluate",
     "export": "voice.export",

@@ -44,6 +44,21 @@ def engine_options(command: Command) -> Command:
         click.option("--flash-attn", metavar="auto|on|off", help="Flash attention."),
         click.option("--context", metavar="auto|N", help="Context size, in tokens."),
         click.option("--threads", metavar="auto|N", help="CPU threads."),
+        click.option("--prompt-threads", metavar="auto|N", help="CPU threads for reading."),
+        click.option("--batch", metavar="auto|N", help="The most tokens to read in one step."),
+        click.option("--cache-type", metavar="f16|q8_0|q4_0", help="The KV cache's type."),
+        click.option("--devices", metavar="auto|A,B", help="The devices to put layers on."),
+        click.option("--split", metavar="auto|3,1", help="Each device's share of the layers."),
+        click.option(
+            "--rpc",
+            metavar="HOST:PORT",
+            multiple=True,
+            callback=lambda _, __, given: ",".join(given) or None,
+            help="Use a worker's devices too. Repeatable.",
+        ),
+        click.option("--disk-cache", metavar="MB", help="Room for KV states on the disk."),
+        click.option("--speculate", metavar="on|off", help="Guess ahead, which changes no reply."),
+        click.option("--draft-model", metavar="NAME|none", help="A small model to guess with."),
     )(command)
 
 
@@ -66,7 +81,10 @@ def engine_settings(core: Core, flags: Mapping[str, Any]) -> EngineSettings:
     given = {key: flags[key] for key in EngineSettings.model_fields if flags.get(key) is not None}
     variables = {key: value for key, value in engine_variables().items() if key not in given}
     settings = core.settings.load().engine.changed(variables, shown_as="LORIKEET_{variable}")
-    return settings.changed(given, shown_as="--{flag}")
+    settings = settings.changed(given, shown_as="--{flag}")
+    if "draft_model" in given | variables and settings.draft_model != "none":
+        core.models.named(settings.draft_model)
+    return settings
 
 
 def voice_choice(core: Core, flags: Mapping[str, Any]) -> VoiceChoice:

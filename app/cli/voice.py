@@ -11,7 +11,8 @@ from app.chat.records import adapter_label
 from app.chat.voices import SavedVoice
 from app.cli import options
 from app.cli.console import ProgressDisplay, json_option, open_core, print_json, print_table, say
-from app.files import remove_files
+from app.engine.state_files import stored
+from app.files import remove_files, size_or_zero
 from app.progress import Progress
 from app.settings import Sampling
 from app.wording import counted, size_text
@@ -91,12 +92,20 @@ def export(target: Path, merged: bool, **flags: Any) -> None:
 
 
 @click.command()
-@click.option("--clear", is_flag=True, help="Delete them. Each is rebuilt when it is next used.")
-def cache(clear: bool) -> None:
-    """Show the disk space that derived copies of models take."""
+@click.option("--clear", is_flag=True, help="Delete them. Each is made again when it is needed.")
+@click.option(
+    "--forget-gpu", is_flag=True, help="Forget what went wrong on a GPU, and check again."
+)
+def cache(clear: bool, forget_gpu: bool) -> None:
+    """Show the disk space that derived copies of models and KV states take."""
     with open_core() as core:
+        if forget_gpu:
+            core.engine.forget_faults()
         if clear:
-            remove_files(core.preparer.derived_copies())
-        copies = core.preparer.derived_copies()
-    size = size_text(sum(copy.stat().st_size for copy in copies))
-    print(f"{counted(len(copies), 'derived model')}, {size}, in {core.paths.derived_models}")
+            remove_files([*core.preparer.derived_copies(), *stored(core.paths.states)])
+        for kind, files, folder in (
+            ("derived model", core.preparer.derived_copies(), core.paths.derived_models),
+            ("KV state", stored(core.paths.states), core.paths.states),
+        ):
+            size = size_text(sum(map(size_or_zero, files)))
+            print(f"{counted(len(files), kind)}, {size}, in {folder}")

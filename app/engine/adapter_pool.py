@@ -1,6 +1,6 @@
 """The adapters in memory, and which of them are applied."""
 
-import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from app.engine import llama
@@ -26,23 +26,21 @@ class AdapterPool:
         self._held: dict[str, _Held] = {}  # the least recently used first
         self._applied: tuple[AdapterFile, ...] = ()
 
-    def apply(self, voice: Voice) -> float:
-        """Return the seconds that it took."""
+    def apply(self, voice: Voice, running: Sequence[Voice]) -> None:
+        """The adapters of running voices stay, unless the device has no room for them."""
         if voice.adapters == self._applied:
-            return 0
-        began = time.perf_counter()
+            return
         # The context must let go of an adapter before it is freed.
         self._context.set_adapters({})
         self._applied = ()
-        self._evict(voice, self._budget)
+        self._evict([voice, *running], self._budget)
         try:
             strengths = self._load(voice)
         except UserError:
-            self._evict(voice, 0)  # The device may simply be out of memory.
+            self._evict([voice], 0)  # The device may simply be out of memory.
             strengths = self._load(voice)
         self._context.set_adapters(strengths)
         self._applied = voice.adapters
-        return time.perf_counter() - began
 
     def _load(self, voice: Voice) -> dict[int, float]:
         for adapter in voice.adapters:
@@ -57,8 +55,10 @@ class AdapterPool:
         held = self._held.get(adapter.digest)
         return held.size if held else size_or_zero(adapter.path)
 
-    def _evict(self, voice: Voice, budget: int) -> None:
-        wanted = {adapter.digest: self._size(adapter) for adapter in voice.adapters}
+    def _evict(self, voices: Sequence[Voice], budget: int) -> None:
+        wanted = {
+            adapter.digest: self._size(adapter) for voice in voices for adapter in voice.adapters
+        }
         idle = [digest for digest in self._held if digest not in wanted]
         total = sum(wanted.values()) + sum(self._held[digest].size for digest in idle)
         for gone, digest in enumerate(idle):

@@ -1,6 +1,6 @@
 """What the engine answers. Each request ends in exactly one of Finished, Stopped or Failed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 
@@ -43,6 +43,8 @@ class Usage:
     completion_tokens: int = 0
     reading_seconds: float = 0.0
     writing_seconds: float = 0.0  # from the first token to the last
+    guessed_tokens: int = 0
+    right_guesses: int = 0
 
     @property
     def tokens_per_second(self) -> float | None:
@@ -69,6 +71,7 @@ class Stopped:
 class Failed:
     message: str
     usage: Usage = Usage()
+    blames: Literal["grammar", "device"] | None = None
 
 
 Ending = Finished | Stopped | Failed
@@ -84,6 +87,10 @@ class Device:
     free: int
     total: int
 
+    @property
+    def is_remote(self) -> bool:
+        return self.backend == "RPC"
+
 
 @dataclass(frozen=True)
 class Build:
@@ -93,12 +100,15 @@ class Build:
     llama_version: str
     cpu_features: tuple[str, ...]
     devices: tuple[Device, ...]
+    has_rpc: bool = False
 
     @property
     def gpus(self) -> list[Device]:
         """The devices that take layers. As in llama.cpp, a card displaces a built-in GPU."""
-        separate = [d for d in self.devices if d.kind == "gpu"]
-        return separate or [d for d in self.devices if d.kind == "integrated gpu"]
+        local = [d for d in self.devices if not d.is_remote]
+        cards = [d for d in local if d.kind == "gpu"]
+        remote = [d for d in self.devices if d.is_remote]
+        return [*(cards or (d for d in local if d.kind == "integrated gpu")), *remote]
 
 
 @dataclass(frozen=True)
@@ -126,5 +136,9 @@ class Loaded:
     template: str | None
     has_encoder: bool
     notes: tuple[str, ...] = ()
+    can_rewind: bool = True
+    cache_type: str = "f16"
+    allocated: dict[str, int] = field(default_factory=dict)  # bytes, by device
+    build: Build | None = None  # as it was before the load, with that memory still free
     sees: bool = False  # its projector is loaded
     tool_template: str | None = None  # Hermes models keep a second one, for requests with tools.

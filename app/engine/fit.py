@@ -1,55 +1,118 @@
-"""How many of a model's layers fit on the GPU."""
+"""How much memory a model takes on each device, worked out from its header."""
 
+import bisect
+import itertools
 import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from app.formats.gguf_file import Gguf
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
-_MB = 1 << 20
-_BATCH = 512
-# What the driver takes for itself once kernels run, and what the desktop may want next.
-_MARGIN_PER_DEVICE = 512 * _MB
-_BLOCK = re.compile(r"blk\.(\d+)\.")
+from app.engine.jobs import MAX_OUTPUTS, Load, slot_count
+from app.files import size_or_zero
+from app.formats.gguf_file import Gguf, GgufTensor
 
-
-def _layer_bytes(model: Gguf, context: int) -> list[int]:
-    """Return each layer's weights and KV cache, in the order that llama.cpp offloads them."""
-    blocks: Counter[int] = Counter()
-    output = 0
-    for name, tensor in model.tensors.items():
-        if match := _BLOCK.match(name):
-            blocks[int(match[1])] += tensor.size
-        elif name != "token_embd.weight" or "output.weight" not in model.tensors:
-            output += tensor.size  # The embedding stays on the CPU, but a tied head copies it.
-    heads = model.number("attention.head_count")
-    head_size = model.number("embedding_length") // heads if heads else 0
-    width = sum(model.number(f"attention.{kind}_length", head_size) for kind in ("key", "value"))
-    cache = 2 * context * width * model.number("attention.head_count_kv", heads)  # f16
-    return [output, *(blocks[i] + cache for i in reversed(range(model.number("block_count"))))]
+_ROOM_TO_LOOK = 768 << 20  # the compute buffers of a projector, for the largest image
+_CELL_PADDING = 256
+_BLOCK = re.compile(r"blk\.(\d+)\.(\w+)")
 
 
-def _compute_bytes(model: Gguf, context: int, flash_attn: bool) -> int:
-    """Estimate the largest set of f32 values that one batch has alive at once."""
-    activations = 3 * model.number("feed_forward_length") + 8 * model.number("embedding_length")
-    scores = 0 if flash_attn else context * model.number("attention.head_count")
-    return 4 * _BATCH * (activations + scores + context) + 64 * _MB
+@dataclass(frozen=True)
+class Usage:
+    """Bytes on one device."""
+
+    layers: int = 0
+    weights: int = 0
+    cache: int = 0
+    compute: int = 0
+    extras: int = 0  # room for adapters, the projector and the draft model
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.cache + self.compute + self.extras
 
 
-def layers_that_fit(
-    model: Gguf, free: Sequence[int], context: int, adapter_bytes: int, *, flash_attn: bool
-) -> int:
-    """`free` has the free bytes of each GPU. Adapters are held on the device of their layer."""
-    overhead = _MARGIN_PER_DEVICE + _compute_bytes(model, context, flash_attn)
-    room = sum(max(device - overhead, 0) for device in free)
-    layers = _layer_bytes(model, context)
-    for count, size in enumerate(layers):
-        room -= size + adapter_bytes // len(layers)
-        if room < 0:
-            return count
-    return len(layers)
+def share_out(layers: int, shares: Sequence[float]) -> tuple[int, ...]:
+    """Return how many of the layers each device takes, as llama.cpp deals them."""
+    shares = shares if any(shares) else [1] * len(shares)
+    bounds = [total / sum(shares) for total in itertools.accumulate(shares)]
+    owners = [bisect.bisect_right(bounds, layer / layers) for layer in range(layers)]
+    return tuple(owners.count(device) for device in range(len(shares)))
 
 
-def steps_down(layers: int) -> Iterator[int]:
-    """Yield the numbers of layers to try in turn, ending with the CPU alone."""
-    yield from dict.fromkeys([layers, layers * 3 // 4, layers // 2, layers // 4, 0])
+class Sizes:
+    def __init__(self, model: Gguf, request: Load) -> None:
+        self._model, self._request = model, request
+        self._cells = request.context + -request.context % _CELL_PADDING
+        blocks: dict[int, dict[str, GgufTensor]] = defaultdict(dict)
+        self._weights = [0] * (model.number("block_count") + 1)  # The last layer is the output.
+        self._input = 0
+        for name, tensor in model.tensors.items():
+            if (match := _BLOCK.match(name)) and int(match[1]) < len(self._weights) - 1:
+                self._weights[int(match[1])] += tensor.size
+                blocks[int(match[1])].setdefault(match[2], tensor)
+            elif "token_embd" in name:
+                self._input += tensor.size
+            else:
+                self._weights[-1] += tensor.size
+        self._table = model.tensors.get("token_embd.weight")
+        self._caches = [*(self._cache(blocks[i]) for i in range(len(self._weights) - 1)), 0]
+        self.layers = len(self._weights)
+
+    def _cache(self, block: dict[str, GgufTensor]) -> int:
+        number = self._model.number
+        if any(name.startswith("ssm_") for name in block):
+            inner, state = number("ssm.inner_size"), number("ssm.state_size")
+            wide = inner + 2 * number("ssm.group_count") * state
+            values = max(number("ssm.conv_kernel") - 1, 0) * wide + state * inner
+            return 4 * values * slot_count(self._request, can_rewind=False)
+        width = self._model.head_size + number("attention.value_length", self._model.head_size)
+        width *= number("attention.head_count_kv", number("attention.head_count"))
+        values, size = GGML_QUANT_SIZES[GGMLQuantizationType[self._request.cache_type.upper()]]
+        return self._cells * width * size // values
+
+    def _compute(self, blocks: int, *, has_output: bool) -> int:
+        """The largest set of values that one batch has alive at once."""
+        number, request = self._model.number, self._request
+        batch, width = min(request.batch, request.context), number("embedding_length")
+        experts = number("expert_used_count") * number("expert_feed_forward_length")
+        peak = 3 * max(number("feed_forward_length"), experts) + 2 * width
+        mask = self._cells // 2
+        if request.flash_attn == "off":
+            peak, mask = (
+                max(peak, self._cells * number("attention.head_count") + 3 * width),
+                self._cells,
+            )
+        logits = MAX_OUTPUTS * self._table.shape[0] if has_output and self._table else 0
+        return 4 * max(batch * (peak + mask) * bool(blocks), batch * width + logits)
+
+    def _pipeline(self, *, is_first: bool) -> int:
+        """With all layers spread over devices, llama.cpp keeps four copies of each one's inputs."""
+        width = (14 if is_first else 5) * self._model.number("embedding_length")
+        mask = self._cells if self._request.flash_attn == "off" else self._cells // 2
+        return 4 * min(self._request.batch, self._request.context) * (width + 3 * mask)
+
+    def usage(self, counts: Sequence[int], projector_on: int | None) -> list[Usage]:
+        """Return the CPU's, and then that of each device, given its count of the last layers."""
+        request, found = self._request, []
+        counts = [self.layers - sum(counts), *counts]
+        draft = request.model.draft
+        for place, stop in enumerate(itertools.accumulate(counts)):
+            count = counts[place]
+            own, has_output = slice(stop - count, stop), count > 0 and stop == self.layers
+            weights = sum(self._weights[own]) + (self._input if place == 0 else 0)
+            # The embedding stays on the CPU, but a tied head copies it.
+            if place and has_output and self._table and "output.weight" not in self._model.tensors:
+                weights += self._table.size
+            extras = request.adapter_bytes * count // self.layers
+            extras += 3 * size_or_zero(draft) * count // (2 * self.layers) if draft else 0
+            if request.model.projector and place == (
+                0 if projector_on is None else projector_on + 1
+            ):
+                extras += size_or_zero(request.model.projector) + _ROOM_TO_LOOK
+            compute = self._compute(count - has_output, has_output=has_output) if count else 0
+            if count and not counts[0] and sum(map(bool, counts)) > 1:
+                compute += self._pipeline(is_first=stop == count)
+            found.append(Usage(count, weights, sum(self._caches[own]), compute, extras))
+        return found

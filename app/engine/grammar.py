@@ -6,8 +6,8 @@ from collections.abc import Collection
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
+from app.engine.faults import GrammarFault
 from app.engine.tokenizer import Tokenizer, any_of
-from app.errors import UserError
 from app.formats.tensors import Floats
 
 _LIMITS = LLParserLimits(verbose_errors=False)
@@ -38,7 +38,8 @@ class _Pieces:
         ]
         if b"".join(self.tokens[token] for token in ids) == data:
             return ids
-        return [self._bytes[byte] for byte in data]  # The tokenizer changes such text.
+        # The tokenizer changes such text. A byte that has no token leaves the grammar stuck.
+        return [self._bytes.get(byte, self.eos_token_id) for byte in data]
 
     @functools.cached_property
     def _bytes(self) -> dict[int, int]:
@@ -63,6 +64,8 @@ class Constraint:
         allowed = np.unpackbits(mask, count=len(logits), bitorder="little").view(bool)
         allowed[self._end_tokens] = self._matcher.is_accepting()
         np.copyto(logits, -np.inf, where=~allowed)
+        if not (allowed.any() or self._matcher.is_accepting()):
+            raise GrammarFault("The schema asks for text that this model cannot write. Change it.")
         return bool(allowed.any())
 
     def accept(self, token: int) -> None:
@@ -72,4 +75,4 @@ class Constraint:
     def _check(self) -> None:
         if self._matcher.is_error():
             cause = self._matcher.get_error().partition("\n")[0]
-            raise UserError(f"The reply could not be held to its schema ({cause}). Simplify it.")
+            raise GrammarFault(f"The reply could not be held to its schema ({cause}). Simplify it.")

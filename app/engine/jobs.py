@@ -8,6 +8,11 @@ from pathlib import Path
 
 from app.engine.voice import ModelFile, Voice
 
+# Each output row holds a logit per token of the vocabulary, so a full batch of them is 300 MB.
+MAX_OUTPUTS = 32
+_FEWEST_SLOTS = 4
+TINY = 1e-6  # llama.cpp divides logits by the temperature and the penalty, in 32 bits.
+
 
 class Priority(IntEnum):
     """A job overtakes any job with a higher number."""
@@ -45,6 +50,7 @@ class Generate:
     voice: Voice
     prompt: Prompt
     priority: Priority = Priority.INTERACTIVE
+    owner: str | None = None  # whose state this is on the disk; with None, it is not saved
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
@@ -65,6 +71,10 @@ class Generate:
     # Waking the parent for each token would take a core from llama.cpp each time.
     send_every: float = 0.04
 
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature < TINY
+
 
 @dataclass(frozen=True, kw_only=True)
 class Score:
@@ -73,7 +83,8 @@ class Score:
     voice: Voice
     prompt: Prompt
     tokens: tuple[int, ...]
-    priority: Priority = Priority.NORMAL
+    priority: Priority = Priority.INTERACTIVE
+    owner: None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,9 +94,24 @@ class ReadAhead:
     voice: Voice
     prompt: Prompt
     priority: Priority = Priority.BACKGROUND
+    owner: str | None = None
 
 
-Job = Generate | Score | ReadAhead
+@dataclass(frozen=True, kw_only=True)
+class Probe:
+    """Read a prompt in one batch, but for its last `steps` tokens, which go one at a time.
+
+    Give every token's probability after each of those, and after as many at the batch's end.
+    """
+
+    voice: Voice
+    prompt: Prompt
+    steps: int
+    priority: Priority = Priority.NORMAL
+    owner: None = None
+
+
+Job = Generate | Score | ReadAhead | Probe
 
 
 @dataclass(frozen=True)
@@ -124,6 +150,37 @@ class Load:
     adapter_bytes: int  # how much idle adapters may hold
     parallel: int = 4  # how many jobs of one voice share a batch
     max_adapters: int = 8
+    prompt_threads: int | None = None
+    batch: int = 512
+    cache_type: str = "f16"
+    speculates: bool = True
+    states: Path | None = None  # the folder for KV states
+    state_bytes: int = 0
+    split: tuple[tuple[str, int], ...] = ()  # each device, in order, with its number of layers
+    projector_on_gpu: bool = False
+    remedy: int = 0  # how many other ways of loading it gave wrong results
+
+
+def slot_count(request: Load, *, can_rewind: bool) -> int:
+    """Slots beyond one batch let other voices in. They take memory only in a recurrent model."""
+    return min(max(request.parallel * (2 if can_rewind else 1), _FEWEST_SLOTS), request.context)
+
+
+@dataclass(frozen=True)
+class Connect:
+    """Add a worker's devices, and give whether it answered."""
+
+    worker: str
+
+
+@dataclass(frozen=True)
+class Lend:
+    """Be a worker, for as long as the process lives."""
+
+    host: str
+    port: int
+    devices: tuple[str, ...]
+    threads: int
 
 
 @dataclass(frozen=True)
@@ -135,8 +192,15 @@ class Quantize:
 
 
 @dataclass(frozen=True)
+class Forget:
+    """Drop an owner's states, in memory and on the disk."""
+
+    owner: str
+
+
+@dataclass(frozen=True)
 class Cancel:
     """Stop the job whose id this is sent under."""
 
 
-Request = Job | Tokenize | Spell | Describe | Load | Quantize
+Request = Job | Tokenize | Spell | Describe | Connect | Lend | Load | Quantize

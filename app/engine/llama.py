@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import functools
-import os
 import re
 import sys
 from collections import deque
@@ -13,26 +12,20 @@ from typing import Any, Literal, NamedTuple
 
 import llama_cpp as c
 import numpy as np
-from llama_cpp._ctypes_extensions import load_shared_library
 
-from app.engine.events import Build, Device
-from app.engine.jobs import Generate, Load, Quantize
+from app.engine import devices
+from app.engine.events import Build
+from app.engine.faults import DeviceFault
+from app.engine.ggml import LIBRARIES, bound, procedure
+from app.engine.jobs import MAX_OUTPUTS, TINY, Generate, Load, Quantize, slot_count
 from app.errors import UserError
 from app.formats import gguf_keys
 from app.formats.tensors import Floats
 
-BATCH = 512
-# Each output row holds a logit per token of the vocabulary, so a full batch of them is 300 MB.
-_MAX_OUTPUTS = 32
-_FEWEST_SLOTS = 4
 Outcome = Literal["done", "full", "aborted"]
 
-_LIBRARIES = Path(os.environ.get("LLAMA_CPP_LIB_PATH") or Path(c.__file__).parent / "lib")
-_LIBRARY_NAMES = ("ggml", "ggml-base", "llama")
-_DEVICE_KINDS: dict[int, Any] = {0: "cpu", 1: "gpu", 2: "integrated gpu"}
 FLASH_ATTN = {"auto": -1, "off": 0, "on": 1}
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
-_NO_DEVICES = (ctypes.c_void_p * 1)()
 _LEVEL_WARNING, _LEVEL_ERROR = 3, 4
 
 _errors: deque[str] = deque(maxlen=3)
@@ -68,50 +61,45 @@ def failure(what: str) -> UserError:
     return UserError(f"llama.cpp could not {what}{causes}.")
 
 
-@functools.cache
-def _ggml(name: str, result: Any, *arguments: Any) -> Any:
-    """Bind a function that llama-cpp-python has no wrapper for."""
-    libraries = (load_shared_library(library, _LIBRARIES) for library in _LIBRARY_NAMES)
-    function = next(getattr(library, name) for library in libraries if hasattr(library, name))
-    function.restype, function.argtypes = result, arguments
-    return function
-
-
 def start() -> None:
     c.llama_log_set(log_callback, None)
-    if _ggml("ggml_backend_reg_count", ctypes.c_size_t)() == 0:
+    if bound("ggml_backend_reg_count", ctypes.c_size_t)() == 0:
         # The back ends are separate files. Left alone, ggml would search the working folder.
-        _ggml("ggml_backend_load_all_from_path", None, ctypes.c_char_p)(bytes(_LIBRARIES))
+        bound("ggml_backend_load_all_from_path", None, ctypes.c_char_p)(bytes(LIBRARIES))
     c.llama_backend_init()
+
+
+def version() -> tuple[str, str]:
+    return c.__version__, c.llama_version().decode()
 
 
 def describe() -> Build:
     cpu = c.llama_print_system_info().decode().partition("CPU :")[2].split(" : ")[0]
-    count = _ggml("ggml_backend_dev_count", ctypes.c_size_t)()
     return Build(
-        binding_version=c.__version__,
-        llama_version=c.llama_version().decode(),
+        *version(),
         cpu_features=tuple(re.findall(r"(\w+) = [1-9]", cpu)),
-        devices=tuple(_device(index) for index in range(count)),
+        devices=tuple(devices.describe(*named) for named in devices.handles().items()),
+        has_rpc=devices.rpc_backend() is not None,
     )
 
 
-def _device(index: int) -> Device:
-    pointer, text, size = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_size_t
-    device = _ggml("ggml_backend_dev_get", pointer, size)(index)
-    backend = _ggml("ggml_backend_dev_backend_reg", pointer, pointer)(device)
-    kind = _ggml("ggml_backend_dev_type", ctypes.c_int, pointer)(device)
-    free, total = size(), size()
-    memory = _ggml("ggml_backend_dev_memory", None, pointer, pointer, pointer)
-    memory(device, ctypes.byref(free), ctypes.byref(total))
-    return Device(
-        name=_ggml("ggml_backend_dev_name", text, pointer)(device).decode(),
-        description=_ggml("ggml_backend_dev_description", text, pointer)(device).decode().strip(),
-        kind=_DEVICE_KINDS.get(kind, "accelerator"),
-        backend=_ggml("ggml_backend_reg_name", text, pointer)(backend).decode(),
-        free=free.value,
-        total=total.value,
-    )
+@contextlib.contextmanager
+def counting_buffers() -> Iterator[dict[str, int]]:
+    """Give the bytes that the block allocates on each device. Only llama.cpp's log has them."""
+    sizes: dict[tuple[str, str], float] = {}
+    allocated: dict[str, int] = {}
+
+    def watch(line: str) -> None:
+        if found := re.search(r"(\S+) +(\w+) buffer size = +([\d.]+) MiB", line):
+            earlier = 0 if found[2] == "compute" else sizes.get((found[1], found[2]), 0)
+            sizes[found[1], found[2]] = earlier + float(found[3]) * 2**20
+
+    with _watching_log(watch):
+        yield allocated
+    names = {devices.buffer_name(handle): name for name, handle in devices.handles().items()}
+    for (buffer, _), size in sizes.items():
+        device = names.get(buffer.removesuffix("_Mapped"), "CPU")
+        allocated[device] = allocated.get(device, 0) + int(size)
 
 
 def quantize(request: Quantize, report: Callable[[float, float], None]) -> None:
@@ -183,9 +171,14 @@ class Model:
 
         options = c.llama_model_default_params()
         options.n_gpu_layers = request.gpu_layers
-        if request.gpu_layers == 0:
-            # With a device in the list, llama.cpp sends large batches to it even at zero layers.
-            options.devices = ctypes.addressof(_NO_DEVICES)
+        # With a device in the list, llama.cpp sends large batches to it even at zero layers.
+        known = devices.handles()
+        split = {known[name]: layers for name, layers in request.split if name in known}
+        self._devices = (ctypes.c_void_p * (len(split) + 1))(*split)
+        options.devices = ctypes.addressof(self._devices)
+        self._split = options.tensor_split = (ctypes.c_float * c.llama_max_devices())(
+            *split.values()
+        )
         self._on_progress = options.progress_callback = c.llama_progress_callback(on_progress)
         if sentencepiece:
             # llama.cpp adds a space after every special token. Our tokenizer adds it where due.
@@ -236,19 +229,23 @@ class Context:
     """The KV cache and the compute buffers. Its slots share one pool of cells."""
 
     def __init__(
-        self, model: Model, request: Load, should_abort: Callable[[], bool], batch: int = BATCH
+        self,
+        model: Model,
+        request: Load,
+        should_abort: Callable[[], bool],
+        batch: int | None = None,
     ) -> None:
         self._vocab_size = model.vocab.size
-        # Slots beyond one batch let other voices in. They take memory only in a recurrent model.
-        slots = max(request.parallel * (2 if model.can_rewind else 1), _FEWEST_SLOTS)
         # An encoder takes its whole input in one batch, and keeps one result.
-        self.slots = 1 if model.has_encoder else min(slots, request.context)
-        batch = request.context if model.has_encoder else batch
+        self.slots = 1 if model.has_encoder else slot_count(request, can_rewind=model.can_rewind)
+        batch = request.context if model.has_encoder else max(batch or request.batch, self.slots)
         params = c.llama_context_default_params()
         params.n_ctx, params.n_batch, params.n_ubatch = request.context, batch, batch
         params.n_seq_max, params.kv_unified = self.slots, self.slots > 1
-        self.outputs = params.n_outputs_max = max(_MAX_OUTPUTS, self.slots)
-        params.n_threads = params.n_threads_batch = request.threads
+        self.outputs = params.n_outputs_max = max(MAX_OUTPUTS, self.slots)
+        params.n_threads = request.threads
+        params.n_threads_batch = request.prompt_threads or request.threads
+        params.type_k = params.type_v = getattr(c, f"GGML_TYPE_{request.cache_type.upper()}")
         params.flash_attn_type = FLASH_ATTN[request.flash_attn]
         log: list[str] = []
         with _watching_log(log.append):
@@ -264,7 +261,7 @@ class Context:
         self._memory = c.llama_get_memory(self._handle)
         if not self._memory or model.is_diffusion:
             raise UserError("This model does not write text token by token. Choose a chat model.")
-        _attach_threads(self._handle, request.threads)
+        _attach_threads(self._handle, max(params.n_threads, params.n_threads_batch))
         self._batch = c.llama_batch_ext_init(self._handle)
         self._abort = c.ggml_abort_callback(lambda _: should_abort())
         self._no_abort = ctypes.cast(0, c.ggml_abort_callback)
@@ -303,7 +300,7 @@ class Context:
     def _outcome(self, code: int) -> Outcome:
         c.llama_synchronize(self._handle)
         if code < 0:
-            raise failure(f"run the model (code {code})")
+            raise DeviceFault(str(failure(f"run the model (code {code})")))
         return "done" if code == 0 else "full" if code == 1 else "aborted"
 
     def logits(self, index: int) -> Floats:
@@ -319,11 +316,28 @@ class Context:
     def truncate(self, slot: int, length: int) -> bool:
         return bool(c.llama_memory_seq_rm(self._memory, slot, length, -1))
 
+    def state_size(self, slot: int) -> int:
+        return int(c.llama_state_seq_get_size(self._handle, slot))
+
+    def save_state(self, slot: int, path: Path) -> bool:
+        no_tokens = (c.llama_token * 1)()
+        return bool(c.llama_state_seq_save_file(self._handle, bytes(path), slot, no_tokens, 0))
+
+    def load_state(self, slot: int, path: Path) -> bool:
+        """Fill an empty slot. This fails if the cache has too few free cells."""
+        no_tokens, count = (c.llama_token * 1)(), ctypes.byref(ctypes.c_size_t())
+        read = c.llama_state_seq_load_file(self._handle, bytes(path), slot, no_tokens, 0, count)
+        _errors.clear()
+        return bool(read)
+
+    def wipe(self) -> None:
+        c.llama_memory_clear(self._memory, True)
+
     def share(self, source: int, target: int) -> None:
         c.llama_memory_seq_cp(self._memory, source, target, -1, -1)
 
 
-@functools.lru_cache(maxsize=_MAX_OUTPUTS)
+@functools.lru_cache(maxsize=MAX_OUTPUTS)
 def _floats_at(address: int, count: int) -> Floats:
     memory: Any = (ctypes.c_float * count).from_address(address)
     return np.frombuffer(memory, np.float32)
@@ -332,20 +346,20 @@ def _floats_at(address: int, count: int) -> Floats:
 def _attach_threads(context: Any, count: int) -> None:
     """Without a lasting pool, ggml sets its threads up again for every token."""
     pointer = ctypes.c_void_p
-    cpu = _ggml("ggml_backend_dev_by_type", pointer, ctypes.c_int)(0)
-    backend = _ggml("ggml_backend_dev_backend_reg", pointer, pointer)(cpu)
-    find = _ggml("ggml_backend_reg_get_proc_address", pointer, pointer, ctypes.c_char_p)
+    cpu = bound("ggml_backend_dev_by_type", pointer, ctypes.c_int)(0)
+    backend = bound("ggml_backend_dev_backend_reg", pointer, pointer)(cpu)
     params = ctypes.create_string_buffer(4096)  # ample for a ggml_threadpool_params
-    _ggml("ggml_threadpool_params_init", None, pointer, ctypes.c_int)(params, count)
-    pool = ctypes.CFUNCTYPE(pointer, pointer)(find(backend, b"ggml_threadpool_new"))(params)
-    _ggml("llama_attach_threadpool", None, pointer, pointer, pointer)(context, pool, None)
+    bound("ggml_threadpool_params_init", None, pointer, ctypes.c_int)(params, count)
+    pool = procedure(backend, "ggml_threadpool_new", pointer, pointer)(params)
+    bound("llama_attach_threadpool", None, pointer, pointer, pointer)(context, pool, None)
 
 
 class SamplerChain:
     def __init__(self, job: Generate, vocab_size: int, window: int, seed: int) -> None:
         self._handle = c.llama_sampler_chain_init(c.llama_sampler_chain_default_params())
-        stages = [c.llama_sampler_init_penalties(vocab_size, window, job.repeat_penalty, 0, 0)]
-        if job.temperature <= 0:
+        penalty = max(job.repeat_penalty, TINY)
+        stages = [c.llama_sampler_init_penalties(vocab_size, window, penalty, 0, 0)]
+        if job.is_greedy:
             stages.append(c.llama_sampler_init_greedy())
         else:
             stages += [

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from app.errors import UserError
+from app.engine.faults import NotFinite
 from app.formats.tensors import Floats
 
 _LANES = 1024
@@ -13,7 +13,7 @@ _LANES = 1024
 def _check_peak(peak: float) -> None:
     # A NaN or +inf anywhere shows in the maximum. Some models ban tokens with -inf, which is fine.
     if not math.isfinite(peak):
-        raise UserError(
+        raise NotFinite(
             "The model's output is not a number (NaN or infinity), so the reply was stopped. "
             "Turn flash attention on, set GPU layers to 0, or lower the adapter's strength. "
             "If none of those helps, the model file is damaged."

@@ -50,7 +50,7 @@ class Projector:
         self._seen: dict[int, Floats] = {}
         m.mtmd_helper_log_set(llama.log_callback, None)
         params = m.mtmd_context_params_default()
-        params.use_gpu, params.n_threads = request.gpu_layers > 0, request.threads
+        params.use_gpu, params.n_threads = request.projector_on_gpu, request.threads
         params.print_timings, params.warmup, params.media_marker = False, False, _MARKER
         params.flash_attn_type = llama.FLASH_ATTN[request.flash_attn]
         self._watch = params.cb_eval = c.ggml_backend_sched_eval_callback(self._between_operations)
@@ -88,7 +88,7 @@ class Projector:
             bitmaps = (m.mtmd_bitmap_p_ctypes * 1)(bitmap)
             if m.mtmd_tokenize(self._handle, chunks, ctypes.byref(text), bitmaps, 1):
                 raise llama.failure("prepare the image")
-            digest = int.from_bytes(hashlib.sha256(content).digest()[:16])
+            digest = int.from_bytes(hashlib.sha256(content).digest()[:7])  # A mark fits in 64 bits.
             for index in range(m.mtmd_input_chunks_size(chunks)):
                 chunk, count = m.mtmd_input_chunks_get(chunks, index), ctypes.c_size_t()
                 if m.mtmd_input_chunk_get_type(chunk) == _TEXT_CHUNK:

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from app.child import Child
 from app.engine.events import Ending, Event, Failed, Finished, Stopped, Working
-from app.engine.jobs import Cancel, Job, Request
+from app.engine.jobs import Cancel, Forget, Job, Request
 from app.errors import Cancelled, UserError
 from app.progress import Progress
 
@@ -21,12 +21,19 @@ _ENVIRONMENT = {
 _ILLEGAL_INSTRUCTION = (-signal.SIGILL, 0xC000001D)
 _BAD_MEMORY_ACCESS = (-signal.SIGSEGV, 0xC0000005)
 _KILLED = -9
+SECONDS_TO_SAVE, TERMINATED = 8, 128 + signal.SIGTERM
 _Inbox = queue.SimpleQueue[tuple[int, Event]]
 
 
-def cause_of_death(code: int, last_lines: Iterable[str]) -> str:
+def _lost_worker(last_lines: Iterable[str]) -> bool:
+    return any("Remote RPC server" in line for line in last_lines)
+
+
+def cause_of_death(code: int, last_lines: Sequence[str]) -> str:
     signs = ("GGML_ASSERT", "fatal error", "CUDA error", "Error", "what():")
     said = next((line for line in reversed(list(last_lines)) if any(s in line for s in signs)), "")
+    if _lost_worker(last_lines):
+        return "the connection to a worker was lost"
     if code in _ILLEGAL_INSTRUCTION:
         return "it was built for another CPU. Install Lorikeet again on this machine"
     if code == _KILLED:
@@ -45,6 +52,8 @@ class EngineProcess:
         self._child = Child("app.engine.worker", _ENVIRONMENT)
         self.pid = self._child.pid
         self._on_death = on_death
+        self.on_fault: Callable[[], None] | None = None  # called when a job blames the device
+        self.may_be_device = False  # whether a device may be what it died of
         self._ids = itertools.count()
         self._lock = threading.Lock()
         self._waiting: dict[int, _Inbox] = {}
@@ -114,9 +123,14 @@ class EngineProcess:
 
     def _read(self) -> None:
         while (message := self._child.receive()) is not None:
-            if inbox := self._waiting.get(message[0]):
+            request_id, event = message
+            if isinstance(event, Failed) and event.blames == "device" and self.on_fault:
+                self.on_fault()
+            if inbox := self._waiting.get(request_id):
                 inbox.put(message)
-        cause = cause_of_death(self._child.close(), self._child.last_lines)
+        code, last_lines = self._child.close(), list(self._child.last_lines)
+        cause = cause_of_death(code, last_lines)
+        self.may_be_device = code != TERMINATED and not _lost_worker(last_lines)
         with self._lock:
             ending = self._last_word = self._last_word or Failed(f"The engine stopped: {cause}.")
             inboxes = list(self._waiting.items())
@@ -125,9 +139,18 @@ class EngineProcess:
         for request_id, inbox in inboxes:
             inbox.put((request_id, ending))
 
-    def close(self) -> None:
+    def forget(self, owner: str) -> None:
+        self._child.send((-1, Forget(owner)))
+
+    def close(self, *, saving: bool = False) -> None:
+        """With `saving`, it has a while to put its states on the disk."""
         with self._lock:
             self._last_word = self._last_word or Stopped()
+        if saving:
+            threading.Thread(
+                target=self._child.hang_up, daemon=True
+            ).start()  # The pipe may be full.
+            self._reader.join(SECONDS_TO_SAVE)
         self._child.kill()
         self._reader.join()
 

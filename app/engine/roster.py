@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from app.engine.events import Event
 from app.engine.jobs import Job
+from app.engine.prefixes import common_length
 from app.engine.runs import Run
-from app.engine.slots import Slot, Slots, common_length
+from app.engine.slots import Slot, Slots
 from app.engine.voice import Voice
 
 # A change of voice makes llama.cpp plan its graph again, so a turn is many steps long.
@@ -22,9 +23,12 @@ class Entry:
     id: int
     job: Job
     emit: Callable[[Event], None]
+    owner: str | None
     run: Run | None = None
     slot: Slot | None = None
     shared: int = 0  # how many of its cells another seated job held first
+    overtaken: int = 0
+    is_suspect: bool = False  # it met a NaN that may have been another job's
     cancelled: bool = False
 
 
@@ -72,7 +76,7 @@ class Roster:
         return min(waiting, key=lambda entry: (taken[entry.job.voice], entry.id), default=None)
 
     def seat(self, entry: Entry, run: Run) -> Seat | None:
-        """Return None if it must wait. Then all do, or a long prompt would never find room."""
+        """Return None if it must wait."""
         voice, shared = entry.job.voice, 0
         for other in self._of(voice):
             common = common_length(other.run.tokens, run.tokens[: run.next_output])
@@ -82,7 +86,8 @@ class Roster:
         needs = (_need(seat.run) - seat.entry.shared for seat in self.seats)
         if self.seats and sum(needs) + _need(run) - shared > self._cells:
             return None
-        entry.slot = self._slots.claim(voice, run.tokens[: run.next_output], run.cells)
+        known = [] if entry.is_suspect or run.reads_cold else run.tokens[: run.next_output]
+        entry.slot = self._slots.claim(voice, known, run.cells, entry.owner)
         entry.shared = shared
         self.seats.append(Seat(entry, run, entry.slot))
         if voice not in self._order:
@@ -112,6 +117,20 @@ class Roster:
         self._crowded = True  # Until a job ends, whichever came in would only be put out again.
         return True
 
+    def isolate(self, entry: Entry) -> None:
+        """Wipe the cache, and let one job run with no other until `mingle`."""
+        self._slots.wipe()
+        for other in [seat.entry for seat in self.seats if seat.entry is not entry]:
+            self.unseat(other)
+        self._crowded = entry.is_suspect = True
+
+    def mingle(self, entry: Entry) -> None:
+        self._crowded = entry.is_suspect = False
+
+    @property
+    def voices(self) -> Sequence[Voice]:
+        return self._order
+
     def batch(self) -> list[Seat]:
         """Return the jobs of the voice whose turn it is."""
         now = time.perf_counter()
@@ -121,10 +140,6 @@ class Roster:
         if self._turn_ends is None:
             self._turn_ends = now + _TURN_SECONDS
         return self._of(self._order[0]) if self._order else []
-
-    def lengthen_turn(self, seconds: float) -> None:
-        if self._turn_ends is not None:
-            self._turn_ends += seconds
 
     def _of(self, voice: Voice) -> list[Seat]:
         return [seat for seat in self.seats if seat.entry.job.voice == voice]

@@ -3,10 +3,13 @@
 import time
 from collections.abc import Callable
 
+import numpy as np
+
 from app.engine import llama
 from app.engine.cells import Cells, check_tokens
 from app.engine.events import Candidate, Event, Finished, Logprobs, Reason, Text, Usage
-from app.engine.jobs import Generate, Job, Score
+from app.engine.guessing import Lookup, Record
+from app.engine.jobs import Generate, Job, Probe, Score
 from app.engine.logits import log_softmax, ranked
 from app.engine.sampler import Sampler
 from app.engine.text_stream import TextStream
@@ -25,6 +28,8 @@ class Run:
         self.tokens = [model.decoder_start()] if model.has_encoder else list(self.prompt)
         self.next_output = len(self.tokens)  # the first position whose logits are still wanted
         self.cached: int | None = None
+        self.singly_from: int | None = None  # From here on, each token has a step of its own.
+        self.reads_cold = False  # in one batch, with nothing taken from the cache
         self._model = model
         self._context_size = context_size
         self._started = time.perf_counter()
@@ -70,12 +75,28 @@ class ScoreRun(Run):
         self._check_room(len(self.tokens))
 
     def take(self, logits: Floats, emit: Callable[[Event], None]) -> None:
-        super().take(logits, emit)
         self._scores.append(float(log_softmax(logits)[self._targets[len(self._scores)]]))
+        super().take(logits, emit)
 
     def ending(self, read: int) -> Finished | None:
         complete = len(self._scores) == len(self._targets)
         return Finished(tuple(self._scores), self.usage()) if complete else None
+
+
+class ProbeRun(Run):
+    def __init__(self, job: Probe, cells: Cells, model: llama.Model, context_size: int) -> None:
+        super().__init__(job, cells, model, context_size)
+        self.tokens += self.prompt if model.has_encoder else ()
+        self.singly_from, self.reads_cold = len(self.tokens) - job.steps, True
+        self.next_output = self.singly_from - job.steps
+        self._rows: list[Floats] = []
+
+    def take(self, logits: Floats, emit: Callable[[Event], None]) -> None:
+        self._rows.append(np.exp(log_softmax(logits)))
+        super().take(logits, emit)
+
+    def ending(self, read: int) -> Finished | None:
+        return Finished(np.stack(self._rows)) if self.next_output == len(self.tokens) else None
 
 
 class GenerateRun(Run):
@@ -92,6 +113,9 @@ class GenerateRun(Run):
         self._tokenizer = tokenizer
         self._stream = TextStream(job.stop)
         self._reason: Reason | None = None
+        self.lookup = Lookup(self.tokens)
+        self.drafts = Record()
+        self.guessed = self.right = 0
         self._written, self._unsent = 0, ""
         self._first_at = self._last_at = self._sent_at = 0.0
         # A control token is never shown, so a stop string that names one is matched here.
@@ -108,17 +132,20 @@ class GenerateRun(Run):
             self._add(token)
         self._unsent, self._sent_to = "", len(self.tokens)
         self.next_output = len(self.tokens) - 1
+        # A batch's shape changes its rounding, and a seed must repeat once the prompt is saved.
+        if job.owner and (job.seed is not None or job.is_greedy):
+            self.singly_from = self.next_output
 
     @property
     def tokens_to_come(self) -> int:
         return (self._job.max_tokens or self._context_size) - self._written
 
     def take(self, logits: Floats, emit: Callable[[Event], None]) -> None:
-        super().take(logits, emit)
         logprobs = None if self._job.top_logprobs is None else log_softmax(logits)
         if (token := self._sampler.choose(logits)) is None:
             self._reason = "end"
             return
+        super().take(logits, emit)
         self._add(token)
         self._last_at = time.perf_counter()
         self._first_at = self._first_at or self._last_at
@@ -163,7 +190,8 @@ class GenerateRun(Run):
         reading = (self._first_at or time.perf_counter()) - self._started
         writing = self._last_at - self._first_at
         cached = min(self.cached or 0, len(self.prompt))
-        return Usage(len(self.prompt), cached, self._written, reading, writing)
+        counts = (len(self.prompt), cached, self._written)
+        return Usage(*counts, reading, writing, self.guessed, self.right)
 
     def close(self, emit: Callable[[Event], None]) -> None:
         self._unsent += self._stream.flush()
@@ -177,6 +205,8 @@ def begin(
 ) -> Run:
     if isinstance(job, Generate):
         return GenerateRun(job, cells, model, context_size, tokenizer)
+    if isinstance(job, Probe):
+        return ProbeRun(job, cells, model, context_size)
     if isinstance(job, Score):
         return ScoreRun(job, cells, model, context_size)
     return Run(job, cells, model, context_size)

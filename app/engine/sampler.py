@@ -49,7 +49,7 @@ class Sampler:
         for token in [t for t in prompt if t >= 0][-window:] if window else ():
             self._chain.accept(token)
         # A penalty pushes at most `window` tokens down, so the winners come from this many.
-        kept = 1 if job.temperature <= 0 else job.top_k
+        kept = 1 if job.is_greedy else job.top_k
         self._contenders = kept + window if kept and job.repeat_penalty >= 1 else vocab.size
 
     def choose(self, logits: Floats) -> int | None:

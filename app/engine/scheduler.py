@@ -5,13 +5,16 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from app.engine import llama, runs
 from app.engine.adapter_pool import AdapterPool
+from app.engine.archive import Archive
 from app.engine.cells import lay_out
-from app.engine.events import Ending, Event, Failed, Stopped, Usage, Working
-from app.engine.jobs import Job, Load
+from app.engine.events import Ending, Event, Failed, Finished, Stopped, Usage, Working
+from app.engine.faults import DeviceFault, GrammarFault, NotFinite
+from app.engine.guessing import Costs
+from app.engine.jobs import Job, Load, Priority, ReadAhead
 from app.engine.pacing import Pacing
 from app.engine.roster import Entry, Roster, Seat
 from app.engine.slots import Slots
@@ -19,20 +22,21 @@ from app.engine.tokenizer import Tokenizer
 from app.errors import UserError, explain
 
 if TYPE_CHECKING:
+    from app.engine.drafter import Drafter
     from app.engine.mtmd import Projector
 
 _REPORT_EVERY_SECONDS = 0.3
 # Where an image's cells attend to each other both ways, all of them must be in one batch.
 _WHOLE_IMAGE_BATCH = 2048
-# A voice whose adapters had to be read from the disk keeps its turn for this many times as long.
-_WORK_PER_LOADING = 10
+_MOST_OVERTAKING = 32
+_USUAL_STRENGTH = 2
 _FAULTS = (UserError, OSError, MemoryError)
 
 Plan = list[tuple[Seat, llama.Part]]
 
 
 class Scheduler:
-    """`submit` and `cancel` are for any thread. Only the thread in `run_forever` decodes."""
+    """Only the thread in `run` decodes. The methods above it are for any thread."""
 
     def __init__(
         self, model: llama.Model, tokenizer: Tokenizer, request: Load, projector: "Projector | None"
@@ -44,20 +48,28 @@ class Scheduler:
         self._interrupted = False
         self._report: Callable[[float], None] = lambda now: None
         self._report_at = 0.0
-        batch = _WHOLE_IMAGE_BATCH if projector and projector.looks_both_ways else llama.BATCH
-        self.context = llama.Context(model, request, self._between_operations, batch)
+        batch = _WHOLE_IMAGE_BATCH if projector and projector.looks_both_ways else request.batch
+        self.context = llama.Context(model, request, self.between_operations, batch)
         if projector:
-            projector.should_abort = self._between_operations
-        self._slots = Slots(model, self.context)
+            projector.should_abort = self.between_operations
+        keeps_states = request.states and not model.has_encoder
+        archive = Archive(model, self.context, request) if keeps_states else None
+        self._slots = Slots(model, self.context, archive)
+        can_guess = request.speculates and model.can_rewind and not model.has_encoder
+        self._costs = Costs.usual(on_gpu=request.gpu_layers > 0) if can_guess else None
+        self.drafter: Drafter | None = None
         self._roster = Roster(self._slots, self.context.size, request.parallel)
         self._adapters = AdapterPool(model, self.context, request)
-        self._pacing = Pacing(model.parameters, request.threads, on_gpu=request.gpu_layers > 0)
+        threads, on_gpu = request.prompt_threads or request.threads, request.gpu_layers > 0
+        self._pacing = Pacing(model.parameters, threads, on_gpu=on_gpu, most=request.batch)
         self._changed = threading.Condition()
         self._entries: dict[int, Entry] = {}
         self._unsettled = False  # whether something has happened that may change who is seated
         self._batch: list[Seat] = []
+        self._forgotten: list[str] = []
+        self._closing = False
 
-    def _between_operations(self) -> bool:
+    def between_operations(self) -> bool:
         """Return whether to abort. llama.cpp asks this all through a step that reads a prompt."""
         if (now := time.perf_counter()) > self._report_at:
             self._report_at = now + _REPORT_EVERY_SECONDS
@@ -66,7 +78,7 @@ class Scheduler:
 
     def submit(self, job_id: int, job: Job, emit: Callable[[Event], None]) -> None:
         with self._changed:
-            self._entries[job_id] = Entry(job_id, job, emit)
+            self._entries[job_id] = Entry(job_id, job, emit, job.owner)
             self._interrupted |= any(job.priority < seat.entry.job.priority for seat in self._batch)
             self._unsettled = True
             self._changed.notify()
@@ -79,18 +91,37 @@ class Scheduler:
                 reading = [seat.entry for seat in self._batch if seat.unread > 1]
                 self._interrupted |= entry in reading or not reading
 
-    def run_forever(self) -> None:
+    def forget(self, owner: str) -> None:
+        with self._changed:
+            for entry in (entry for entry in self._entries.values() if entry.owner == owner):
+                entry.owner = None
+            self._forgotten.append(owner)
+            self._unsettled = True
+            self._changed.notify()
+
+    def close(self) -> None:
+        """Have `run` save the states and return. No job is told: they end with the process."""
+        with self._changed:
+            self._closing = self._interrupted = True
+            self._changed.notify()
+
+    def run(self) -> None:
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._entries)
+                self._changed.wait_for(lambda: self._entries or self._forgotten or self._closing)
+                while self._forgotten:
+                    self._slots.forget(self._forgotten.pop())
+                if self._closing:
+                    break
                 unsettled, self._unsettled = self._unsettled, False
                 self._interrupted = False
                 self._batch = batch = [] if unsettled else self._roster.batch()
             if unsettled:
                 self._settle()
-            else:
+            elif batch:
                 with self._failing(*(seat.entry for seat in batch)):
                     self._step(batch)
+        self._slots.save_all()
 
     @contextlib.contextmanager
     def _failing(self, *entries: Entry) -> Iterator[None]:
@@ -98,10 +129,16 @@ class Scheduler:
         try:
             yield
         except _FAULTS as error:
+            if isinstance(error, NotFinite):
+                self._unsettled = True
+                if not entries[0].is_suspect:
+                    self._roster.isolate(entries[0])
+                    return
+                self._slots.wipe()
             for entry in entries:
                 if entry.slot:
                     self._slots.clear(entry.slot)
-                self._end(entry, Failed(explain(error) or "", _usage(entry)))
+                self._end(entry, Failed(explain(error) or "", _usage(entry), _blame(error, entry)))
 
     def _end(self, entry: Entry, ending: Ending) -> None:
         with self._changed:
@@ -125,15 +162,35 @@ class Scheduler:
         """End the jobs that were cancelled, and seat all that there is room for."""
         for cancelled in (entry for entry in self._present() if entry.cancelled):
             self._end(cancelled, Stopped(_usage(cancelled)))
-        while entry := self._roster.next_to_seat(self._present()):
+        passed: list[Entry] = []
+        while entry := self._roster.next_to_seat([e for e in self._present() if e not in passed]):
             with self._failing(entry):
-                run = entry.run = entry.run or self._begin(entry.job)
-                if (seat := self._roster.seat(entry, run)) is None:
-                    return
-                if run.cached is None:
-                    run.cached = len(seat.slot.tokens)
-                    entry.emit(Working(0, len(run.tokens) - run.cached))
-                self._end_if_complete(seat)
+                if self._seat(entry):
+                    for other in passed:
+                        other.overtaken += 1
+                elif entry.overtaken < _MOST_OVERTAKING:
+                    passed.append(entry)
+                else:
+                    return  # All wait with it, or a long prompt would never find room.
+
+    def _seat(self, entry: Entry) -> bool:
+        run = entry.run = entry.run or self._begin(entry.job)
+        if self._is_needless(run):
+            run.cached = len(run.tokens)
+            self._end(entry, Finished(None, run.usage()))
+        elif seat := self._roster.seat(entry, run):
+            if run.cached is None:
+                run.cached = len(seat.slot.tokens)
+                entry.emit(Working(0, len(run.tokens) - run.cached))
+            self._end_if_complete(seat)
+        else:
+            return False
+        return True
+
+    def _is_needless(self, run: runs.Run) -> bool:
+        """Reading ahead what is there already would only throw away what follows it."""
+        job = run.job
+        return isinstance(job, ReadAhead) and self._slots.holds(job.voice, run.tokens, run.cells)
 
     def _begin(self, job: Job) -> runs.Run:
         if job.voice.model != self._model_file:
@@ -143,7 +200,7 @@ class Scheduler:
 
     def _step(self, batch: Sequence[Seat]) -> None:
         first = batch[0]
-        self._roster.lengthen_turn(_WORK_PER_LOADING * self._adapters.apply(first.run.job.voice))
+        self._adapters.apply(first.run.job.voice, self._roster.voices)
         if looking := next((s for s in batch if len(s.slot.tokens) in s.run.cells.tiles), None):
             with self._failing(looking.entry):
                 self._look(looking)
@@ -152,7 +209,44 @@ class Scheduler:
             or first.slot.tokens
             or self.context.encode(first.run.prompt) == "done"
         ):
-            self._decode(self._plan(batch))
+            guesses = self._guess(first) if len(batch) == 1 and first.unread == 1 else []
+            if guesses:
+                self._check(first, guesses)
+            else:
+                self._decode(self._plan(batch))
+
+    def _guess(self, seat: Seat) -> list[int]:
+        """Only for a reply that is alone in its batch: a fuller one has no time to spare."""
+        run, costs = seat.run, self._costs
+        if costs is None or not isinstance(run, runs.GenerateRun):
+            return []
+        room = min(self.context.size - len(run.tokens), run.tokens_to_come, self.context.batch)
+        most = min(costs.most, room - 1)
+        self._report = lambda now: None
+        guesses = run.lookup.guess(costs, most)
+        # The draft model has the prompt to read first, which the first token does not wait for.
+        if not guesses and self.drafter and len(run.tokens) > len(run.prompt):
+            guesses = self.drafter.guess(run.tokens, run.drafts, costs, most)
+        return guesses
+
+    def _check(self, seat: Seat, guesses: list[int]) -> None:
+        """Read the last token and the guesses, and go on for as long as they are what is drawn."""
+        run, slot = seat.run, seat.slot
+        assert isinstance(run, runs.GenerateRun)
+        tokens, position = [run.tokens[-1], *guesses], run.cells.position(len(slot.tokens))
+        outcome = self.context.process([llama.Part(slot.number, tokens, position, len(tokens))])
+        if outcome != "done":
+            self._recover([seat], outcome)
+            return
+        run.guessed += len(guesses)
+        for row, token in enumerate(tokens):
+            if token != run.tokens[-1] or run.ending(len(slot.tokens)):
+                break
+            slot.tokens.append(token)
+            run.right += row > 0
+            self._take(seat, row)
+        self._slots.trim(slot, run.cells)
+        self._end_if_complete(seat)
 
     def _look(self, seat: Seat) -> None:
         assert self._projector
@@ -179,12 +273,16 @@ class Scheduler:
         """Give each reply its next token, and the rest of the step to the oldest prompts."""
         writing = [seat for seat in batch if seat.unread == 1]
         reading = [seat for seat in batch if seat.unread > 1]
-        keeps_waiting = len(reading) < len(self._roster.seats)
+        # What reading ahead has half done when real work comes is lost, so its steps are short too.
+        is_ahead = batch[0].run.job.priority == Priority.BACKGROUND
+        keeps_waiting = is_ahead or len(reading) < len(self._roster.seats)
         tokens = len(writing) + (self._pacing.shared_size if keeps_waiting else self._pacing.size)
-        tokens, outputs, plan = min(tokens, self.context.batch), self.context.outputs, []
+        tokens, used, outputs, plan = min(tokens, self.context.batch), 0, self.context.outputs, []
         for seat in (*writing, *reading):
             run, start = seat.run, len(seat.slot.tokens)
-            stop = min(len(run.tokens), start + tokens, run.next_output + outputs)
+            end = len(run.tokens) if run.singly_from is None else max(run.singly_from, start + 1)
+            room = self.context.batch - used if run.reads_cold else tokens - used
+            stop = min(end, start + room, run.next_output + outputs)
             if (stop := run.cells.text_until(start, stop)) > start:
                 part = llama.Part(
                     seat.slot.number,
@@ -193,7 +291,7 @@ class Scheduler:
                     max(stop - run.next_output, 0),
                 )
                 plan.append((seat, part))
-                tokens, outputs = tokens - len(part.tokens), outputs - part.outputs
+                used, outputs = used + len(part.tokens), outputs - part.outputs
         return sorted(plan, key=lambda planned: planned[1].slot)
 
     def _decode(self, plan: Plan) -> None:
@@ -214,26 +312,38 @@ class Scheduler:
             self._unsettled = True  # Another job may be waiting to share what has been read.
         row = 0
         for seat, part in plan:
+            if seat.entry.slot is None:
+                continue  # A NaN in this very batch has had the cache wiped.
             seat.slot.tokens += part.tokens
             row += len(part.tokens)
             if len(part.tokens) > 1:
                 _report_reading(seat, 0)
             with self._failing(seat.entry):
-                self._take(seat, range(row - part.outputs, row))
+                for index in range(row - part.outputs, row):
+                    self._take(seat, index)
+                self._end_if_complete(seat)
 
-    def _take(self, seat: Seat, rows: range) -> None:
-        for row in rows:
-            logits = self.context.logits(row)
-            if limit := seat.run.job.voice.token_limit:
-                logits[limit:] = -math.inf
-            seat.run.take(logits, seat.entry.emit)
-        self._end_if_complete(seat)
+    def _take(self, seat: Seat, row: int) -> None:
+        logits = self.context.logits(row)
+        if limit := seat.run.job.voice.token_limit:
+            logits[limit:] = -math.inf
+        seat.run.take(logits, seat.entry.emit)
+        if seat.entry.is_suspect:
+            self._roster.mingle(seat.entry)
+            self._unsettled = True
 
 
 def _report_reading(seat: Seat, more: int) -> None:
     read = len(seat.slot.tokens) + more
     cached = min(seat.run.cached or 0, read)
     seat.entry.emit(Working(read - cached, len(seat.run.tokens) - cached))
+
+
+def _blame(error: BaseException, entry: Entry) -> Literal["grammar", "device"] | None:
+    overdriven = any(abs(a.strength) > _USUAL_STRENGTH for a in entry.job.voice.adapters)
+    if isinstance(error, DeviceFault) and not overdriven:
+        return "device"
+    return "grammar" if isinstance(error, GrammarFault) else None
 
 
 def _usage(entry: Entry) -> Usage:

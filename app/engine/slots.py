@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from app.engine import llama
+from app.engine.archive import REPLY_OPENING, Archive
 from app.engine.cells import Cells
+from app.engine.prefixes import common_length
+from app.engine.state_files import SHARED
 from app.engine.voice import Voice
-
-# Some templates open a reply with a few tokens that they leave out once it is history.
-_REPLY_OPENING = 4
 
 
 @dataclass(eq=False)
@@ -19,37 +19,38 @@ class Slot:
     tokens: list[int] = field(default_factory=list)
     claimed: int = 0  # the length of the last prompt, before its reply
     last_used: int = 0
+    owner: str | None = None  # whose state it is saved as, if it is to be saved
     busy: bool = False  # a job is running in it
-
-
-def common_length(left: Sequence[int], right: Sequence[int]) -> int:
-    differing = (i for i, (a, b) in enumerate(zip(left, right, strict=False)) if a != b)
-    return next(differing, min(len(left), len(right)))
 
 
 class Slots:
     """llama.cpp leaves the cache alone when adapters change, so the voice is tracked here."""
 
-    def __init__(self, model: llama.Model, context: llama.Context) -> None:
+    def __init__(self, model: llama.Model, context: llama.Context, archive: Archive | None) -> None:
         self._model = model
+        self._archive = archive
         self._context = context
         self._slots = [Slot(number) for number in range(context.slots)]
         self.count = context.slots
         self._clock = itertools.count(1)
 
-    def claim(self, voice: Voice, tokens: Sequence[int], cells: Cells) -> Slot:
+    def claim(self, voice: Voice, tokens: Sequence[int], cells: Cells, owner: str | None) -> Slot:
         """Return a slot that holds the longest start of `tokens` already read under `voice`.
 
         One of the slots must be idle.
         """
-        reusable = {slot: self._reusable(slot, voice, tokens, cells) for slot in self._slots}
-        slot = source = max(self._slots, key=lambda slot: (reusable[slot], not slot.busy))
-        keep = reusable[source]
+        source, keep = self._best(voice, tokens, cells, owner)
+        if self._restore(voice, tokens, keep):
+            source, keep = self._best(voice, tokens, cells, owner)
         # Going on or retrying discards no more than a reply. Anything else is another
         # conversation, which shares the start and leaves this one whole.
-        goes_on = keep >= min(source.claimed - _REPLY_OPENING, len(source.tokens))
-        if source.busy or keep == 0 or not goes_on:
-            slot = min((s for s in self._slots if not s.busy), key=lambda slot: slot.last_used)
+        goes_on = keep >= min(source.claimed - REPLY_OPENING, len(source.tokens))
+        is_its_own = source.owner == owner and owner not in (None, SHARED)
+        slot = source
+        if source.busy or keep == 0 or not (goes_on or is_its_own):
+            slot = self._stalest()
+        if slot is not source or keep == 0 or owner not in (None, slot.owner):
+            self._save(slot)
         if slot is not source:
             self.clear(slot)
             if keep:
@@ -57,7 +58,62 @@ class Slots:
                 slot.tokens = list(source.tokens)
         self._rewind(slot, keep, cells.position(keep))
         slot.voice, slot.claimed, slot.busy = voice, len(tokens), True
+        slot.owner = owner or slot.owner
         return slot
+
+    def _best(
+        self, voice: Voice, tokens: Sequence[int], cells: Cells, owner: str | None
+    ) -> tuple[Slot, int]:
+        reusable = {slot: self._reusable(slot, voice, tokens, cells) for slot in self._slots}
+        best = max(self._slots, key=lambda s: (reusable[s], not s.busy, s.owner == owner))
+        return best, reusable[best]
+
+    def _stalest(self) -> Slot:
+        return min((slot for slot in self._slots if not slot.busy), key=lambda slot: slot.last_used)
+
+    def _restore(self, voice: Voice, tokens: Sequence[int], at_hand: int) -> bool:
+        """Bring a better state from the disk, if there is one. Return whether any slot changed."""
+        if not (self._archive and (state := self._archive.find(voice, tokens, at_hand))):
+            return False
+        self._save(slot := self._stalest())
+        self.clear(slot)
+        while not self._archive.restore(state, slot.number):
+            self.clear(slot)
+            if not self.clear_stalest():
+                return True
+        # Nothing is lost by rewinding it, since the file stays.
+        slot.voice, slot.tokens, slot.claimed = voice, state.tokens.tolist(), 0
+        return True
+
+    def holds(self, voice: Voice, tokens: Sequence[int], cells: Cells) -> bool:
+        return self._best(voice, tokens, cells, None)[1] == len(tokens)
+
+    def _save(self, slot: Slot) -> None:
+        if self._archive and slot.voice and slot.owner:
+            self._archive.save(slot.voice, slot.owner, slot.tokens, slot.claimed, slot.number)
+
+    def save_all(self) -> None:
+        for slot in sorted(self._slots, key=lambda slot: (slot.busy, slot.last_used)):
+            self._save(slot)
+
+    def forget(self, owner: str) -> None:
+        for slot in (slot for slot in self._slots if slot.owner == owner):
+            slot.owner = None
+            if not slot.busy:
+                self.clear(slot)
+        if self._archive:
+            self._archive.forget(owner)
+
+    def wipe(self) -> None:
+        """Emptying a slot leaves its values. Without flash attention, a NaN among them spreads."""
+        self._context.wipe()
+        for slot in self._slots:
+            self.clear(slot)
+
+    def trim(self, slot: Slot, cells: Cells) -> None:
+        """Take guesses that were wrong out of the cache."""
+        if not self._context.truncate(slot.number, cells.position(len(slot.tokens))):
+            self.clear(slot)
 
     def release(self, slot: Slot) -> None:
         slot.busy, slot.last_used = False, next(self._clock) if slot.tokens else 0
@@ -97,9 +153,11 @@ class Slots:
         """Empty an idle slot. Return False if there is none left to empty."""
         idle = [slot for slot in self._slots if slot.tokens and not slot.busy]
         if idle:
-            self.clear(min(idle, key=lambda slot: slot.last_used))
+            self._save(stalest := min(idle, key=lambda slot: slot.last_used))
+            self.clear(stalest)
         return bool(idle)
 
     def clear(self, slot: Slot) -> None:
         self._context.truncate(slot.number, -1)
         slot.tokens, slot.last_used = [], 0
+        slot.owner = slot.owner if slot.busy else None

@@ -9,6 +9,7 @@ class ModelFile:
     fingerprint: str
     path: Path = field(compare=False)
     projector: Path | None = None  # what turns images into the model's input
+    draft: Path | None = None  # a small model that guesses ahead
 
 
 @dataclass(frozen=True)

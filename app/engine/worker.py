@@ -1,17 +1,33 @@
 """The engine's process. It serves one model for its whole life."""
 
 import functools
+import os
 import queue
+import signal
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from app.child import Parent
-from app.engine import llama
+from app.engine import devices, llama
 from app.engine.cells import count_cells
 from app.engine.events import Event, Failed, Finished, Loaded, Working
-from app.engine.jobs import Cancel, Describe, Load, Quantize, Request, Spell, Tokenize
+from app.engine.jobs import (
+    Cancel,
+    Connect,
+    Describe,
+    Forget,
+    Lend,
+    Load,
+    Quantize,
+    Request,
+    Spell,
+    Tokenize,
+)
+from app.engine.process import SECONDS_TO_SAVE, TERMINATED
 from app.engine.scheduler import Scheduler
 from app.engine.tokenizer import Tokenizer, is_sentencepiece
 from app.errors import UserError, explain
@@ -33,16 +49,30 @@ class Worker:
         self._scheduler: Scheduler | None = None
         self._tokenizer: Tokenizer | None = None
         self._projector: Projector | None = None
+        self._saved = threading.Event()
 
     def run(self) -> None:
         llama.start()
-        self._parent.listen(self._receive)
+        self._parent.listen(self._receive, self._save_states)
         while self._scheduler is None:
             request, emit = self._before_loading.get()
             _answer(functools.partial(self._prepare, request, emit), emit)
-        self._scheduler.run_forever()
+        # A service manager signals the whole group, so the parent has no chance to ask first.
+        signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=self._terminate).start())
+        self._scheduler.run()
+        self._saved.set()
+        threading.Event().wait()
 
-    def _receive(self, message: tuple[int, Request | Cancel]) -> None:
+    def _save_states(self) -> None:
+        if self._scheduler:
+            self._scheduler.close()
+            self._saved.wait(SECONDS_TO_SAVE)
+
+    def _terminate(self) -> None:
+        self._save_states()
+        os._exit(TERMINATED)
+
+    def _receive(self, message: tuple[int, Request | Cancel | Forget]) -> None:
         request_id, request = message
 
         def emit(event: Event) -> None:
@@ -51,7 +81,10 @@ class Worker:
         if isinstance(request, Cancel):
             if self._scheduler:
                 self._scheduler.cancel(request_id)
-        elif isinstance(request, Describe | Load | Quantize):
+        elif isinstance(request, Forget):
+            if self._scheduler:
+                self._scheduler.forget(request.owner)
+        elif isinstance(request, Describe | Connect | Lend | Load | Quantize):
             self._before_loading.put((request, emit))
         elif self._scheduler is None or self._tokenizer is None:
             emit(Failed("No model is loaded."))
@@ -66,7 +99,14 @@ class Worker:
 
     def _prepare(self, request: Request, emit: Emit) -> object:
         if isinstance(request, Load):
-            return self._load(request, emit)
+            with llama.counting_buffers() as allocated:
+                loaded = self._load(request, emit)
+            return replace(loaded, allocated=allocated)
+        if isinstance(request, Connect):
+            return devices.connect(request.worker)
+        if isinstance(request, Lend):
+            devices.lend(request)
+            return None
         if isinstance(request, Quantize):
             llama.quantize(request, lambda done, total: emit(Working(done, total)))
             return None
@@ -94,6 +134,15 @@ class Worker:
                 notes.append(f"{error} The model reads text only. Choose another projector for it.")
         self._scheduler = Scheduler(model, self._tokenizer, request, self._projector)
         context = self._scheduler.context
+        if request.model.draft and request.speculates:
+            from app.engine.drafter import Drafter
+
+            try:
+                self._scheduler.drafter = Drafter(
+                    model, request, self._scheduler.between_operations
+                )
+            except UserError as error:
+                notes.append(f"The draft model is not in use. {error} Choose another, or none.")
         layers = header.number("block_count") + 1  # llama.cpp counts the output as a layer
         return Loaded(
             context=context.size,
@@ -105,6 +154,8 @@ class Worker:
             template=header.text("tokenizer.chat_template") or None,
             has_encoder=model.has_encoder,
             notes=tuple(notes),
+            cache_type=request.cache_type,
+            can_rewind=model.can_rewind,
             sees=self._projector is not None,
             tool_template=header.text(gguf_keys.TOOL_TEMPLATE) or None,
         )

@@ -1,6 +1,6 @@
 """The forms in which a repository's model can be had, and how each would fit this machine."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -13,6 +13,7 @@ from app.models import contents, quants
 from app.models.projectors import family
 from app.models.repository import RemoteFile, Repository
 from app.models.sources import HubSource
+from app.settings import Speed
 
 Fit = Literal["gpu", "memory", "too big", "unknown"]
 _GB = 10**9
@@ -21,6 +22,7 @@ _Q4_K_M_BYTES = 0.62  # for each weight, since some of its tensors have six bits
 # From the most to the least sensible. Above 8 bits nothing is gained, and below 3 much is lost.
 _SMALL_MODELS = ("q8_0", "q6_k", "q5_k_m")
 _USUAL = ("q4_k_m", "q4_k_s", "iq4_xs", "q4_0", "q5_k_m", "q5_0", "q6_k", "q8_0")
+_WORTH_THE_LOSS = 1.25  # how much quicker than Q4_K_M tuning must have found Q4_0
 _LESSER = ("q3_k_l", "q3_k_m", "iq3_m", "q3_k_s")
 
 
@@ -118,11 +120,16 @@ def _bytes(quant: str) -> float:
     return size / weights
 
 
-def recommended(offers: Sequence[Offer], machine: Machine) -> Offer | None:
+def recommended(
+    offers: Sequence[Offer], machine: Machine, speeds: Mapping[str, Speed] | None = None
+) -> Offer | None:
     """Prefer four bits or more on the GPU, then in memory, and fewer bits only if it must be."""
     usable = [offer for offer in offers if machine.fit(offer.size) != "too big"]
     small = [o for o in usable if o.quant in _SMALL_MODELS and 0 < (o.size or 0) < 2 * _GB]
-    for group, order in ((small, _SMALL_MODELS), (usable, _USUAL), (usable, _LESSER)):
+    plain = (speeds or {}).get("q4_0")
+    is_worth_it = plain and plain.decoding >= _WORTH_THE_LOSS and not machine.gpu_memory
+    usual = ("q4_0", *_USUAL) if is_worth_it else _USUAL
+    for group, order in ((small, _SMALL_MODELS), (usable, usual), (usable, _LESSER)):
         if listed := [offer for offer in group if offer.quant in order]:
             return min(listed, key=lambda o: (machine.fit(o.size) != "gpu", order.index(o.quant)))
     return max(

@@ -13,6 +13,24 @@ MAKEABLE = (
     *("q8_0", "q6_k", "q5_k_m", "q5_k_s", "q5_1", "q5_0", "q4_k_m", "q4_k_s", "q4_1", "q4_0"),
     *("iq4_nl", "iq4_xs", "q3_k_l", "q3_k_m", "q3_k_s", "q2_k"),
 )
+# Over f16's, on Llama 3 8B with no importance matrix, as llama.cpp's authors measured it.
+_PERPLEXITY = 6.233
+_RISES = {
+    "q2_k": 3.520,
+    "q3_k_s": 1.632,
+    "q3_k_m": 0.657,
+    "q3_k_l": 0.556,
+    "q4_0": 0.469,
+    "q4_1": 0.451,
+    "q4_k_s": 0.269,
+    "q4_k_m": 0.175,
+    "q5_0": 0.132,
+    "q5_k_s": 0.105,
+    "q5_k_m": 0.057,
+    "q6_k": 0.022,
+    "q8_0": 0.003,
+}
+PERPLEXITY_RISE = {name: rise / _PERPLEXITY for name, rise in _RISES.items()}
 _IN_NAME = re.compile(r"(?<![a-z0-9])(i?q\d(?:_[a-z0-9]+)+|b?fp?16|fp?32|mxfp4)(?![a-z0-9])")
 _DOWNLOAD_ORDER = ("q4_k_m", "q4_k_s", "q4_0", "q5_k_m", "q5_0", "q6_k", "q8_0", "f16", "bf16")
 

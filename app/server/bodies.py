@@ -109,8 +109,8 @@ class Body(Shape):
         given = {key: getattr(self, key) for key in Sampling.model_fields}
         given["stop"] = tuple(filter(None, self.stop))
         given["max_tokens"] = self.max_completion_tokens or self.max_tokens
-        # In llama.cpp and vLLM, -1 means no limit.
-        given |= {"max_tokens": None} if given["max_tokens"] == -1 else {}
+        # In llama.cpp and vLLM, -1 means none.
+        given |= {key: None for key in ("max_tokens", "seed") if given[key] == -1}
         given |= {"top_k": 0} if self.top_k == -1 else {}
         for key, value in given.items():
             with blaming(key, "invalid_value"):

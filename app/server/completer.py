@@ -15,6 +15,7 @@ from app.chat.speaker import Speaker
 from app.database import new_id
 from app.engine.events import Failed, Finished, Stopped, Text, Usage
 from app.engine.jobs import Generate, Priority, segments
+from app.engine.state_files import SHARED
 from app.engine.voice import Voice
 from app.errors import Cancelled
 from app.progress import Progress
@@ -67,7 +68,7 @@ class Completer:
                 "model": body.model or cast.model.name,
             }
             answer = _Answer(order, head, send if body.stream else lambda chunks: None)
-            with self._line.turn(voice.model, progress):
+            with self._line.turn(voice.model.path, progress):
                 while not answer.is_complete:
                     # The window may load another model at any time. We go on when it has finished.
                     with contextlib.suppress(Cancelled):
@@ -82,7 +83,7 @@ class Completer:
 
     def warm(self, model_id: str, progress: Progress) -> None:
         cast = self._core.speakers.cast(VoiceChoice(model_id=model_id), progress)
-        with self._line.turn(cast.model.file, progress):
+        with self._line.turn(cast.model.path, progress):
             self._notes(self._ready(cast, progress))
 
     def _prepare(self, choice: VoiceChoice, param: str, progress: Progress) -> tuple[Cast, Voice]:
@@ -93,7 +94,7 @@ class Completer:
         with alone, blaming(param):
             cast = self._core.speakers.cast(choice, progress)
             self._say([self._core.speakers.cost(cast, progress)])
-            return cast, self._core.preparer.voice(cast.stack, cast.model, progress)
+            return cast, self._core.speakers.voice(cast, self._options.engine(), progress)
 
     def _ready(self, cast: Cast, progress: Progress) -> Speaker:
         speaker = self._core.speakers.ready(cast, self._options.engine(), progress, guest=True)
@@ -129,6 +130,7 @@ class Completer:
                 voice=speaker.voice,
                 prompt=segments(prompt.ids, prompt.images),
                 priority=Priority.NORMAL,
+                owner=SHARED,
                 presence_penalty=body.presence_penalty,
                 frequency_penalty=body.frequency_penalty,
                 logit_bias=bias,
@@ -165,6 +167,10 @@ class Completer:
                         raise Cancelled
                     case Failed() if not lane.choice.tokens and _lacks_files(speaker.voice):
                         raise Cancelled  # It was retrained while this waited. They are made again.
+                    case Failed(message, blames="grammar"):
+                        wants_json = answer.body.response_format.wanted is not None
+                        param = "response_format" if wants_json else "tools"
+                        raise ApiError(message, param, "invalid_schema")
                     case Failed(message):
                         raise ApiError(message, code="engine_error", status=500)
 
@@ -177,8 +183,8 @@ class _Answer:
     """The choices of one request, and the object or the chunks around them."""
 
     def __init__(self, order: Order, head: Json, send: Send) -> None:
-        self._body, self._head, self._send = order.body, head, send
-        self._with_usage = bool(self._body.stream and self._body.stream_options.include_usage)
+        self.body, self._head, self._send = order.body, head, send
+        self._with_usage = bool(self.body.stream and self.body.stream_options.include_usage)
         self._notes: Json = {}
         self.lanes: list[_Lane] = []
 
@@ -191,25 +197,25 @@ class _Answer:
         self._send(self._chunks([told for lane in lanes for told in lane.choice.begin()]))
 
     def stream(self, told: list[Json]) -> None:
-        if told and self._body.stream:
+        if told and self.body.stream:
             self._send(self._chunks(told))
 
     def _chunks(self, told: list[Json]) -> list[Json]:
         usage = {"usage": None} if self._with_usage else {}
         chunks = [self._head | {"choices": [choice]} | usage for choice in told]
-        if chunks and self._body.stream:
+        if chunks and self.body.stream:
             chunks[0], self._notes = chunks[0] | self._notes, {}
         return chunks
 
     def end(self) -> Json | None:
-        firsts = self.lanes[:: self._body.n]  # A prompt counts once, however many choices it has.
+        firsts = self.lanes[:: self.body.n]  # A prompt counts once, however many choices it has.
         usage = Usage(
             sum(lane.prompt_tokens for lane in firsts),
             sum(lane.cached_tokens for lane in firsts),
             sum(len(lane.choice.tokens) for lane in self.lanes),
         )
         whole = self._head | {"choices": [], "usage": usage_of(usage)}
-        if not self._body.stream:
+        if not self.body.stream:
             return whole | {"choices": [lane.choice.whole() for lane in self.lanes]} | self._notes
         if self._with_usage:
             self._send([whole])

@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import ipaddress
 import socket
 import threading
 from typing import Self
@@ -10,6 +9,7 @@ from typing import Self
 import uvicorn
 
 from app.chat.core import Core
+from app.engine.remote import is_loopback
 from app.errors import UserError
 from app.progress import Progress
 from app.server.guard import guarded
@@ -27,7 +27,7 @@ class Server:
         self._routes = Routes(core, options)
         self._socket = _listening(options)
         host, self.port = self._socket.getsockname()[:2]
-        self.on_loopback = _is_loopback(host)
+        self.on_loopback = is_loopback(host)
         self.address = f"http://{f'[{host}]' if ':' in host else host}:{self.port}"
         config = uvicorn.Config(
             guarded(self._routes.app(), options, on_loopback=self.on_loopback),
@@ -71,10 +71,6 @@ class Server:
         self.close()
 
 
-def _is_loopback(address: object) -> bool:
-    return ipaddress.ip_address(str(address)).is_loopback
-
-
 def _listening(options: Options) -> socket.socket:
     host, port = options.host.strip("[]"), options.port
     try:
@@ -82,7 +78,7 @@ def _listening(options: Options) -> socket.socket:
     except (OSError, UnicodeError) as error:
         raise UserError(f"“{host}” is not an address. Give one such as 127.0.0.1.") from error
     family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-    if not _is_loopback(address[0]) and not options.api_key:
+    if not is_loopback(address[0]) and not options.api_key:
         raise UserError(
             f"Other machines could reach {host}, so it needs an API key. "
             f"Give one with --api-key or {KEY_VARIABLE}."

@@ -43,7 +43,9 @@ class Voices:
         if lora is not None:
             stack |= self._stack(lora, "lora")
         elif self._scales and not named:
-            stack = {a.id: (a, self._scales.get(a.id, 0)) for a in self._lineup.adapters().values()}
+            model = model or self._default(models)
+            scaled = (a for a in self._lineup.adapters().values() if a.id in self._scales)
+            stack = {a.id: (a, self._scales[a.id]) for a in scaled if self._fit([a], model)}
         active = [(adapter, scale) for adapter, scale in stack.values() if scale]
         if model is None:
             adapters = [adapter for adapter, _ in active] or named

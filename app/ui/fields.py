@@ -12,9 +12,11 @@ from PySide6.QtWidgets import (
     QFrame,
     QLineEdit,
     QPlainTextEdit,
+    QSizePolicy,
     QSlider,
 )
 
+from app.ui.dropdown import Dropdown, Entry
 from app.ui.language import tr
 from app.ui.widgets import Button, row
 
@@ -41,6 +43,7 @@ class Choice(Field):
             button.setCheckable(True)
             group.addButton(button)
         self.setProperty("kind", "info")
+        self.setSizePolicy(QSizePolicy.Policy.Preferred, QSizePolicy.Policy.Fixed)
         self.setLayout(row(*self.buttons.values(), spacing=0, margins=2))
 
     def show_value(self, value: Any) -> None:
@@ -89,7 +92,11 @@ class Strength(Number):
         self.setFixedWidth(76)
 
 
-class _Slider(QSlider):
+class Slider(QSlider):
+    def __init__(self) -> None:
+        super().__init__(Qt.Orientation.Horizontal)
+        self.setTracking(False)
+
     def wheelEvent(self, event: QWheelEvent) -> None:
         event.ignore()
 
@@ -101,10 +108,9 @@ class StrengthSlider(Field):
 
     def __init__(self, name: str) -> None:
         super().__init__()
-        self.number, self.slider = Strength(), _Slider(Qt.Orientation.Horizontal)
+        self.number, self.slider = Strength(), Slider()
         self.slider.setRange(-self._STEPS, 2 * self._STEPS)
         self.slider.setPageStep(self._STEPS // 4)
-        self.slider.setTracking(False)
         for control in (self.slider, self.number.box):
             control.setAccessibleName(tr("Strength of {name}", name=name))
         self.slider.sliderMoved.connect(lambda at: self.number.show_value(at / self._STEPS))
@@ -173,11 +179,12 @@ class OptionalNumber(Field):
             self.number.show_value(value)
 
 
-class TextList(Field):
-    r"""Texts on one line, parted by commas. `\n` is a new line and `\,` a comma."""
+class Line(Field):
+    """One line of text. Left empty, it is `unset`."""
 
-    def __init__(self, placeholder: str) -> None:
+    def __init__(self, unset: str, placeholder: str) -> None:
         super().__init__()
+        self._unset = unset
         self.line = QLineEdit(placeholderText=placeholder)
         self.setFixedWidth(220)
         self.line.editingFinished.connect(self._read)
@@ -186,9 +193,46 @@ class TextList(Field):
 
     def _read(self) -> None:
         if self.line.isModified():
-            parts = self.line.text().replace("\\,", "\0").split(",")
-            texts = (part.strip().replace("\0", ",").replace("\\n", "\n") for part in parts)
-            self.edited.emit(tuple(filter(None, texts)))
+            self.line.setModified(False)
+            self.edited.emit(self._parsed(self.line.text()))
+
+    def _parsed(self, text: str) -> object:
+        return text.strip() or self._unset
 
     def show_value(self, value: Any) -> None:
-        self.line.setText(", ".join(t.replace(",", "\\,").replace("\n", "\\n") for t in value))
+        if not self.line.isModified():
+            self.line.setText("" if value == self._unset else value)
+
+
+class TextList(Line):
+    r"""Texts on one line, parted by commas. `\n` is a new line and `\,` a comma."""
+
+    def __init__(self, placeholder: str) -> None:
+        super().__init__("", placeholder)
+
+    def _parsed(self, text: str) -> object:
+        parts = text.replace("\\,", "\0").split(",")
+        texts = (part.strip().replace("\0", ",").replace("\\n", "\n") for part in parts)
+        return tuple(filter(None, texts))
+
+    def show_value(self, value: Any) -> None:
+        super().show_value(", ".join(t.replace(",", "\\,").replace("\n", "\\n") for t in value))
+
+
+class Menu(Field):
+    """One of `options`, which are too many for a Choice."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.options: Mapping[str, str] = {}
+        self.dropdown = Dropdown("", 280)
+        self.setFixedWidth(220)
+        self.setLayout(row(self.dropdown))
+        self.setFocusProxy(self.dropdown)
+
+    def show_value(self, value: Any) -> None:
+        entries = [
+            Entry(text, partial(self.edited.emit, key), current=key == value)
+            for key, text in self.options.items()
+        ]
+        self.dropdown.fill(entries, value)

@@ -11,6 +11,7 @@ from app.models.download_queue import Download
 from app.models.offers import Machine, Offer, recommended
 from app.ui.language import tr, trn
 from app.ui.notice_area import notice_box
+from app.ui.quant_text import quant_text
 from app.ui.state.browse import BrowseState
 from app.ui.state.notices import Notice, Remedy
 from app.ui.state.workspace import Workspace
@@ -54,7 +55,7 @@ class RepositoryView(QWidget):
         assert state.page and state.machine
         self._library, self._state, self._page = workspace.library, state, state.page
         self._buttons: dict[Button, tuple[Download, str]] = {}
-        self._adapters = column()
+        self._adapters, self._speeds = column(), workspace.settings.speeds
         page, back = state.page, icon_button(tr("Back"), state.back, "left")
         title = column(label(str(page.source), "title"), label(_about(page), "small"), spacing=0)
         content = column(row(back, title, STRETCH), spacing=10)
@@ -65,7 +66,7 @@ class RepositoryView(QWidget):
         if page.problem:
             content.addWidget(notice_box(Notice(page.problem, is_error=True)))
         if page.offers:
-            best = recommended(page.offers, state.machine)
+            best = recommended(page.offers, state.machine, self._speeds)
             ordered = sorted(page.offers, key=lambda offer: offer is not best)
             content.addWidget(card_of([self._row(o, state.machine, o is best) for o in ordered]))
         if page.has_adapter:
@@ -104,7 +105,8 @@ class RepositoryView(QWidget):
             made = size_text(offer.size)
             size = tr("{size} download, converted to about {made}", size=size, made=made)
         parts = [size, trn("{count} file", "{count} files", offer.parts) * (offer.parts > 1)]
-        about = " · ".join(filter(None, [*parts, tr("sees images") * offer.sees]))
+        parts += [tr("sees images") * offer.sees, quant_text(offer.quant, self._speeds)]
+        about = " · ".join(filter(None, parts))
         fit = machine.fit(offer.size)
         verdicts = {
             "gpu": tr("Fits on the GPU"),

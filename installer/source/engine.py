@@ -17,6 +17,7 @@ _WITHOUT_COMMON = Path(__file__).with_name("without_common.cmake")
 
 def cmake_defines(backend: str) -> dict[str, str]:
     defines = {"GGML_NATIVE": "ON", "LLAMA_OPENSSL": "OFF"}
+    defines |= {"GGML_RPC": "ON", "GGML_RPC_RDMA": "OFF"}
     if backend != "cpu":
         defines[backends.CMAKE_OPTIONS[backend]] = "ON"
     if backend == "cuda" and (compiler := backends.cuda_compiler()):

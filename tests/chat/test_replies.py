@@ -1,3 +1,5 @@
+import itertools
+import random
 from dataclasses import replace
 
 import pytest
@@ -45,13 +47,29 @@ def by_letters(turns):
 
 
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=15))
-def test_whole_old_turns_go_first_and_no_more_than_must(lengths):
+def test_whole_old_turns_go_first_and_half_of_what_fits_stays(lengths):
     pairs = [[("user", "u" * n), ("assistant", "a" * n)] for n in lengths]
     turns = turns_of([("system", "SS"), *(turn for pair in pairs for turn in pair), ("user", "Q")])
     prompt, left_out = fit_to_context(turns, 100, None, by_letters)
     assert prompt == by_letters([turns[0], *turns[1 + left_out :]])
     assert (len(prompt.ids) <= 75, left_out % 2) == (True, 0)
-    assert left_out == 0 or len(prompt.ids) + 2 * lengths[left_out // 2 - 1] > 75
+    history = list(itertools.accumulate(2 * n + 2 for n in reversed(lengths)))
+    fitting = [size for count, size in enumerate(history, 1) if size - 2 * count + 3 <= 75]
+    kept = len(lengths) - left_out // 2
+    if len(fitting) == len(lengths):
+        assert left_out == 0
+    elif fitting:
+        assert (kept > 0, 2 * history[kept - 1] >= fitting[-1]) == (True, True)
+
+
+def test_the_start_moves_seldom_so_that_the_cache_stays_useful():
+    draw, turns, starts = random.Random(0), [("system", "SS")], []
+    for _ in range(400):
+        turns.append(("user", "".join(draw.choices("abcdef", k=draw.randint(10, 40)))))
+        starts.append(fit_to_context(turns_of(turns), 4000, None, by_letters)[1])
+        turns.append(("assistant", "".join(draw.choices("abcdef", k=draw.randint(10, 40)))))
+    assert starts == sorted(starts)
+    assert 5 < len(set(starts)) < starts.index(max(starts)) / 10
 
 
 def test_a_message_that_cannot_fit_is_refused_and_never_cut():

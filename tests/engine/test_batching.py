@@ -87,3 +87,23 @@ def test_a_job_goes_on_from_what_an_earlier_run_wrote(core, tiny):
     assert (rest.ids, rest.ending.usage.completion_tokens) == (whole.ids[10:], 30)
     texts = [event.text for event in whole.events if isinstance(event, Text)]
     assert rest.text == "".join(texts[10:])
+
+
+@pytest.mark.parametrize("flash_attn", ["on", "off"])
+def test_one_jobs_nan_harms_no_other(core, tiny, tmp_path, flash_attn):
+    adapter = core.adapters.add(tiny_adapter(tmp_path / "a"), Progress())
+    settings = CPU.changed({"flash_attn": flash_attn})
+    sound, wild = (ready(core, tiny, *s, settings=settings).voice for s in ([], [(adapter, 1e30)]))
+    jobs = [job(wild, range(3, 300)), job(sound, [5, 6], **NO_END)]
+    (failed, beside), _ = together(core, jobs)
+    assert ("not a number" in failed.ending.message, failed.ending.blames) == (True, None)
+    check_against_scoring(core, jobs[1:] * 2, [beside, *together(core, jobs[1:])[0]])
+
+
+def test_small_jobs_pass_one_that_has_no_room_but_not_for_ever(core, tiny):
+    voice = ready(core, tiny).voice
+    jobs = [job(voice, [5], max_tokens=300, **NO_END), job(voice, [7] * 990, max_tokens=1)]
+    jobs += [job(voice, [n], max_tokens=1) for n in range(10, 60)]
+    _, order = together(core, jobs)
+    # A few more are seated after it, and finish while it is being read.
+    assert 32 <= len(set(order[: order.index(1)]) - {0}) < 45

@@ -118,7 +118,7 @@ def test_other_kinds_of_cache_equal_a_cold_run(core, tmp_path, architecture):
 
 
 def test_idle_adapters_are_evicted_and_come_back_right(core, tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("app.engine.client._LEAST_ADAPTER_BYTES", 1)
+    monkeypatch.setattr("app.engine.planning._LEAST_ADAPTER_BYTES", 1)
     adapters = [
         core.adapters.add(tiny_adapter(tmp_path / f"{n}", seed=n), Progress()) for n in range(6)
     ]

@@ -59,7 +59,7 @@ def test_an_adapter_is_served_as_peft_applies_it(core, gguf):
                 assert max(abs(odds[int(t)] - v) for t, v in case["top_logprobs"].items()) < 0.1
 
 
-def test_the_servers_own_scales_apply_where_a_request_chooses_none(api, add):
+def test_the_servers_own_scales_apply_where_a_request_chooses_none(api, core, add):
     add("a"), add("b")
     base, own, half = api.say(), api.say(model="a"), api.say(**lora({"id": 1, "scale": 0.5}))
     _, entries, _ = api.send("GET", "/lora-adapters")
@@ -71,6 +71,7 @@ def test_the_servers_own_scales_apply_where_a_request_chooses_none(api, add):
     for wrong, status in [([{"id": 7, "scale": 1}], 404), ({"id": 0}, 400), ([{"id": "0"}], 400)]:
         assert api.send("POST", "/lora-adapters", wrong)[0] == status
     assert api.say() == half != base
+    assert api.chat(model=add_model(core, "llama").name).choices
     api.send("POST", "/lora-adapters", [])
     assert api.say() == base
 

@@ -294,3 +294,11 @@ def test_logits_that_are_not_numbers_are_a_server_error(api, core, tiny, tmp_pat
     for fields in ({}, {"response_format": {"type": "json_object"}}):
         error = api.refusal(model="bad", **fields)
         assert (error.status_code, "not a number" in error.message) == (500, True)
+
+
+def test_values_at_the_edge(api):
+    assert len({api.say(temperature=2, seed=-1, max_tokens=30) for _ in range(3)}) > 1
+    assert api.say(temperature=1e-38, top_p=1, extra={"min_p": 0}) == api.say()
+    assert ids(api, max_tokens=9, extra={"repeat_penalty": 1e-50}) == ids(
+        api, max_tokens=9, extra={"repeat_penalty": 1e-5}
+    )

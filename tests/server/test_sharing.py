@@ -21,7 +21,7 @@ from tests.support.serving import (
     streamed_text,
     until_text,
 )
-from tests.support.talking import CPU, ask, choice
+from tests.support.talking import CPU, ask, choice, ready, score
 from tests.support.tiny import add_model
 
 ROOMY = CPU.changed({"context": 200_000})
@@ -152,3 +152,20 @@ def test_a_waiting_request_outlives_the_retraining_of_its_adapter(core, tiny, ad
             tiny_adapter(tmp_path / "a", seed=3)
             assert core.adapters.refreshed(adapter, Progress())[0].digest != adapter.digest
         assert streamed_text(waiting) == expected != api.say(model="a")
+
+
+def test_a_running_reply_outlives_the_retraining_of_its_adapter(core, tiny, add, tmp_path):
+    add("a"), add("b")
+    with (
+        serving(core, ROOMY.changed({"max_adapters": 1})) as api,
+        hogs(api, 1, model="a") as (first,),
+        hogs(api, 1, model="b"),
+    ):
+        tiny_adapter(tmp_path / "a", seed=3)
+        assert "refreshed" in api.chat(model="a").notes[0]
+        assert streamed_text(next(first) for _ in range(80))
+
+
+def test_the_windows_shading_is_not_kept_waiting(core, tiny):
+    with serving(core, ROOMY) as api, hogs(api, 4):
+        assert len(score(core, ready(core, tiny, settings=ROOMY).voice, [5], [6, 7])) == 2

@@ -291,3 +291,13 @@ def test_calls_are_read_the_same_however_the_text_is_split(values, as_json, data
     assert content + parser.flush() == ("Let me see." if values else "Let me see. \n")
     got = [json.loads(call.arguments) for call in parser.calls]
     assert got == [{"text": text, "more": more} for text, more in values]
+
+
+def test_a_schema_that_fails_only_in_the_engine_is_still_the_requests_fault(core, gguf):
+    core.models.add(gguf("smol"), Progress(), "tiny")
+    many = {"properties": {f"p{n}": {} for n in range(1500)}, "type": "object"}
+    with serving(core) as api:
+        for schema in ({"$ref": "#"}, many, {"const": "\U00040000"}):
+            error = api.refusal(response_format={"type": "json_object", "schema": schema})
+            assert (error.status_code, error.param) == (400, "response_format")
+            assert "Traceback" not in error.message

@@ -291,7 +291,9 @@ class ChatState(QObject):
         message = writing.message
 
         def write() -> None:
-            request = self._core.request(self._store.branch(message.parent_id), voice)
+            request = self._core.request(
+                self._store.branch(message.parent_id), voice, conversation_id
+            )
             begun = (
                 (message.reasoning, message.content)
                 if message.reasoning or message.content

@@ -58,6 +58,7 @@ class EngineState(QObject):
         self._warming: Progress | None = None
         self._restarted_at = -float("inf")
         core.engine.on_death = lambda message: tasks.post(self._died, message)
+        core.engine.on_wrong = lambda message: tasks.post(self._went_wrong, message)
 
     @property
     def loaded(self) -> Loaded | None:
@@ -169,6 +170,14 @@ class EngineState(QObject):
                 self._core.engine.unload()
                 self.using(VoiceChoice())
                 self.settle()
+
+    def check_again(self) -> None:
+        self._core.engine.forget_faults()
+        self.reload()
+
+    def _went_wrong(self, message: str) -> None:
+        self._notices.put("crash", Notice(message, True))
+        self.reload()
 
     def _died(self, message: str) -> None:
         self.changed.emit()

@@ -11,6 +11,7 @@ from app.ui.state.evaluation import EvaluationState
 from app.ui.state.history import HistoryState
 from app.ui.state.library import LibraryState
 from app.ui.state.notices import Notice, Notices
+from app.ui.state.reading_ahead import ReadingAhead
 from app.ui.state.server import ServerState
 from app.ui.state.shading import ShadingState
 from app.ui.state.tasks import Tasks
@@ -35,6 +36,7 @@ class Workspace(QObject):
         self.draft = DraftState(
             core, self.tasks, self.notices, self.engine, self.chat, self.library
         )
+        self.ahead = ReadingAhead(core, self.tasks, self.engine, self.chat, self.draft)
         self.shading = ShadingState(core, self.tasks, self.notices, self.engine)
         self.compare = CompareState(core, self.tasks, self.engine, self.chat)
         self.evaluation = EvaluationState(core, self.tasks, self.notices, self.engine, self.library)
@@ -67,6 +69,7 @@ class Workspace(QObject):
 
     async def close(self) -> None:
         self.draft.close()
+        self.ahead.close()
         self.chat.stop_all()
         await self.server.close()
         await self.tasks.close()

@@ -1,0 +1,61 @@
+"""`lorikeet worker`."""
+
+import contextlib
+import signal
+
+import click
+
+from app.cli.console import say
+from app.engine import hardware, remote
+from app.engine.jobs import Lend
+from app.errors import UserError
+from app.progress import Progress
+from app.settings import listed
+from app.wording import size_text
+
+
+@click.command()
+@click.option("--host", default="127.0.0.1", metavar="ADDRESS", show_default=True)
+@click.option(
+    "--port", default=50052, type=click.IntRange(0, 65535), metavar="N", show_default=True
+)
+@click.option("--devices", default="auto", metavar="auto|A,B", help="Auto is the GPUs, or the CPU.")
+@click.option("--threads", type=click.IntRange(1, 512), metavar="N", help="CPU threads.")
+def worker(host: str, port: int, devices: str, threads: int | None) -> None:
+    """Lend this machine's memory and processors to another Lorikeet."""
+    host, port = remote.free_endpoint(host, port)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    started = remote.start_engine([], Progress())
+    with started.process, contextlib.suppress(KeyboardInterrupt):
+        build = started.build
+        if not build.has_rpc:
+            raise UserError("This build of llama.cpp has no RPC. Build it with -DGGML_RPC=ON.")
+        known = {device.name.lower(): device for device in build.devices}
+        usual = [device.name.lower() for device in build.gpus] or ["cpu"]
+        names = usual if devices.lower() == "auto" else listed(devices.lower())
+        if not names or not known.keys() >= set(names):
+            raise UserError(
+                f"--devices must name some of {', '.join(d.name for d in build.devices)}."
+            )
+        lent = [known[name] for name in dict.fromkeys(names)]
+        threads = threads or hardware.default_threads()
+        request = Lend(host, port, tuple(device.name for device in lent), threads)
+        with remote.lending(started.process, request) as wait:
+            for device in lent:
+                say(f"Lending {device.name}: {device.description}, {size_text(device.free)} free")
+            say(_reach(host))
+            say(f"Listening at {host}:{port} (Ctrl+C stops it)")
+            raise UserError(wait())
+    say("Stopped.")
+
+
+def _reach(host: str) -> str:
+    if remote.is_loopback(host):
+        return (
+            "RPC has no authentication, so only this machine can connect. Reach it through an SSH "
+            "tunnel, or give --host on a network that you trust."
+        )
+    return (
+        "Warning: RPC has no authentication or encryption. Anyone who can reach this address may "
+        "be able to run code on this machine."
+    )

@@ -1,0 +1,168 @@
+"""Getting a model loaded: on its devices if that works and is right, and else step by step off."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from app.engine.events import Loaded
+from app.engine.jobs import Load
+from app.engine.planning import Planner, remedy
+from app.engine.probe import TOLERANCE, Prober
+from app.engine.process import EngineProcess
+from app.engine.remote import Started, start_engine
+from app.engine.state_files import digest
+from app.engine.track_record import TrackRecord
+from app.engine.voice import ModelFile
+from app.errors import Cancelled, UserError
+from app.formats.gguf_file import Gguf, read_gguf_set
+from app.progress import Progress
+from app.settings import EngineSettings, listed
+
+_WRONG = (
+    "This model gives wrong results on the GPU with these settings, so its replies so far may be "
+    "garbled. It is loaded with safer ones from now on."
+)
+
+
+@dataclass(eq=False)
+class Running:
+    process: EngineProcess
+    settings: EngineSettings
+    request: Load
+    loaded: Loaded
+    key: str  # of its track record
+    size: int
+    is_wrong: bool = False  # so it must be loaded again
+    checking: threading.Thread | None = None
+    check: Progress = field(default_factory=Progress)
+
+    def close(self) -> None:
+        self.check.cancel()
+        self.process.close(saving=self.request.states is not None)
+        if self.checking:
+            self.checking.join()
+
+
+class Launcher:
+    def __init__(
+        self,
+        states: Path | None,
+        records: Path | None,
+        on_death: Callable[[EngineProcess, str], None],
+        on_wrong: Callable[[str], None],
+    ) -> None:
+        self._states = states
+        self.records = TrackRecord(records)
+        self._on_death, self._on_wrong = on_death, on_wrong
+        self._prober = Prober()
+
+    def start(
+        self, model: ModelFile, settings: EngineSettings, adapter_bytes: int, progress: Progress
+    ) -> Running:
+        header, failures, first_tried = read_gguf_set(model.path), 0, 0
+        workers = [] if settings.gpu_layers == 0 else listed(settings.rpc)
+        while True:
+            started = start_engine(workers, progress, self._on_death)
+            planner = Planner(model, header, settings, started.build, adapter_bytes)
+            key = _key(model, settings, planner, started)
+            request = replace(self.records.get(key).load(planner, failures), states=self._states)
+            first_tried = first_tried or request.gpu_layers
+            try:
+                running = self._load(started, settings, request, header, key, progress)
+                if self._passes(running, progress):
+                    break
+            except UserError as error:
+                if not request.gpu_layers:
+                    started.process.close()
+                    raise UserError(f"{error} {remedy(str(error))}".strip()) from error
+                failures += 1
+            except BaseException:
+                started.process.close()
+                raise
+            started.process.close()
+        loaded = running.loaded
+        failed = (
+            f"Loading failed with {first_tried} layers on the GPU, "
+            f"so {loaded.gpu_layers} are there instead."
+        )
+        notes = (*loaded.notes, *started.notes, *planner.notes(loaded), failed * bool(failures))
+        notes = (*notes, self.records.get(key).note(planner) or "")
+        running.loaded = replace(loaded, notes=tuple(filter(None, notes)), build=started.build)
+        return running
+
+    def _load(
+        self,
+        started: Started,
+        settings: EngineSettings,
+        request: Load,
+        header: Gguf,
+        key: str,
+        progress: Progress,
+    ) -> Running:
+        loaded = started.process.result(request, progress, "Loading the model")
+        size = sum(tensor.size for tensor in header.tensors.values())
+        running = Running(started.process, settings, request, loaded, key, size)
+        started.process.on_fault = lambda: self._went_wrong(running)
+        return running
+
+    def _needs_check(self, running: Running) -> bool:
+        return running.request.gpu_layers > 0 and not self.records.get(running.key).is_checked
+
+    def _passes(self, running: Running, progress: Progress) -> bool:
+        """Once one way has been wrong, the next is checked before it writes anything."""
+        if running.request.remedy and self._needs_check(running):
+            progress.report("Checking the GPU against the CPU")
+            running.process.on_fault = None
+            is_right = self._agrees(running, progress)
+            running.process.on_fault = lambda: self._went_wrong(running)
+            if not is_right:
+                self.records.put(running.key, self.records.get(running.key).after_wrong_result())
+                return False
+        return True
+
+    def check_in_background(self, running: Running) -> None:
+        def check() -> None:
+            try:
+                if not self._agrees(running, running.check):
+                    self._went_wrong(running)
+            except (UserError, Cancelled):
+                pass  # It has been unloaded, or has died. The next load checks again.
+
+        if not running.request.remedy and self._needs_check(running):
+            running.checking = threading.Thread(target=check, daemon=True)
+            running.checking.start()
+
+    def _agrees(self, running: Running, progress: Progress) -> bool:
+        """What cannot be checked, for want of memory, is trusted and is not recorded."""
+        probed = (running.process, running.request, running.loaded, running.size)
+        if (moved := self._prober.measure(*probed, progress)) is None:
+            return True
+        if moved <= TOLERANCE and not running.is_wrong:
+            self.records.put(running.key, replace(self.records.get(running.key), is_checked=True))
+        return moved <= TOLERANCE
+
+    def _went_wrong(self, running: Running) -> None:
+        if running.request.gpu_layers and not running.is_wrong:
+            running.is_wrong = True
+            self.records.put(running.key, self.records.get(running.key).after_wrong_result())
+            self._on_wrong(_WRONG)
+
+    def note_crash(self, running: Running) -> bool:
+        """Return whether the next load will have fewer layers on the GPU for it."""
+        if blamed := running.request.gpu_layers > 0 and running.process.may_be_device:
+            self.records.put(running.key, self.records.get(running.key).after_crash())
+        return blamed
+
+
+def _key(model: ModelFile, settings: EngineSettings, planner: Planner, started: Started) -> str:
+    """On Auto the number of layers follows free memory, so only all-or-some tells loads apart."""
+    return digest(
+        (
+            model.fingerprint,
+            [(device.name, device.description) for device in planner.devices],
+            started.build.llama_version,
+            (settings.gpu_layers, settings.flash_attn, settings.cache_type, settings.batch),
+            planner.wanted_layers() == planner.layers,
+        )
+    )

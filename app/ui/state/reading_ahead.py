@@ -1,0 +1,68 @@
+"""Having the open conversation read while the user is still thinking."""
+
+import asyncio
+import contextlib
+from functools import partial
+
+from PySide6.QtCore import QObject, QTimer
+
+from app.chat.core import Core
+from app.chat.reading_ahead import plan_reading, read_ahead
+from app.engine.events import Finished
+from app.engine.jobs import ReadAhead
+from app.errors import Cancelled, UserError
+from app.progress import Progress
+from app.ui.state.chat import ChatState
+from app.ui.state.draft import DraftState
+from app.ui.state.engine import EngineState
+from app.ui.state.tasks import Tasks
+
+_PAUSE_MS = 400
+
+
+class ReadingAhead(QObject):
+    def __init__(
+        self, core: Core, tasks: Tasks, engine: EngineState, chat: ChatState, draft: DraftState
+    ) -> None:
+        super().__init__()
+        self._core = core
+        self._tasks = tasks
+        self._engine = engine
+        self._chat = chat
+        self._draft = draft
+        self._progress = Progress()
+        self._one_at_a_time = asyncio.Lock()
+        self.finished: ReadAhead | None = None
+        self._pause = QTimer(self)
+        self._pause.setSingleShot(True)
+        self._pause.setInterval(_PAUSE_MS)
+        self._pause.timeout.connect(lambda: tasks.spawn(self._read()))
+        # The draft is measured after whatever changes the next prompt, its voice or the engine.
+        draft.measured.connect(self._pause.start)
+        for signal in (chat.opened, chat.voice_changed, chat.messages_changed):
+            signal.connect(self._stop)
+
+    def _stop(self) -> None:
+        self._progress.cancel()
+        self._progress, self.finished = Progress(), None
+
+    def close(self) -> None:
+        self._pause.blockSignals(True)
+        self._stop()
+
+    async def _read(self) -> None:
+        """More typing lets a reading run to its end, since the history is still wanted."""
+        progress = self._progress
+        async with self._one_at_a_time:
+            chat, reading = self._chat, self._draft.reading
+            if progress.cancelled or self._engine.turn.locked() or chat.writing or not reading:
+                return
+            if reading.is_too_long or not reading.tokens:
+                return
+            leaf_id = chat.messages[-1].id if chat.messages else None
+            wanted = (self._core, chat.voice, leaf_id, self._draft.draft, chat.conversation_id)
+            with contextlib.suppress(UserError, OSError, Cancelled):  # Sending says what is wrong.
+                if job := await self._tasks.in_thread(partial(plan_reading, *wanted)):
+                    work = partial(read_ahead, self._core, job, progress)
+                    if isinstance(await self._tasks.in_thread(work, progress), Finished):
+                        self.finished = None if progress.cancelled else job

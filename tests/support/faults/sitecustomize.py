@@ -1,0 +1,39 @@
+"""Makes the real engine misbehave. Python runs this at the start, if it is on PYTHONPATH.
+
+INJECTED_FAULT is `KIND if CONDITION`, where the condition sees the `load` and the step's `size`.
+"""
+
+import os
+import sys
+
+if "app.engine.worker" in sys.orig_argv and (fault := os.environ.get("INJECTED_FAULT")):
+    from app.engine import llama
+
+    kind, _, condition = fault.partition(" if ")
+    make, process, logits = llama.Context.__init__, llama.Context.process, llama.Context.logits
+
+    def strikes(context, *kinds):
+        return kind in kinds and eval(condition, {"load": context.load, "size": context.step})
+
+    def faulty_make(context, model, load, *rest):
+        context.load, context.step = load, 0
+        if strikes(context, "refuse"):
+            raise llama.failure("allocate")
+        if strikes(context, "crash loading"):
+            os.abort()
+        make(context, model, load, *rest)
+
+    def faulty_process(context, parts, *rest):
+        context.step = sum(len(part.tokens) for part in parts)
+        if strikes(context, "crash"):
+            os.abort()
+        return process(context, parts, *rest)
+
+    def faulty_logits(context, index):
+        row = logits(context, index)
+        if strikes(context, "garble", "nan"):
+            row[:] = row[::-1].copy() if kind == "garble" else float("nan")
+        return row
+
+    llama.Context.__init__, llama.Context.process = faulty_make, faulty_process
+    llama.Context.logits = faulty_logits
