@@ -36,7 +36,7 @@ class Ours:
 
     def __init__(self, path: Path, threads: int) -> None:
         self._model = ModelFile("benchmark", path)
-        self._settings = EngineSettings(gpu_layers=0, threads=threads)
+        self._settings = EngineSettings(gpu_layers=0, threads=threads, speculate="off")
         self.engine = Engine()
 
     def load(self, progress: Progress) -> None:

@@ -7,8 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from huggingface_hub import snapshot_download
 
+from app.files import replacing
 from app.models import synthetic
+from app.models.catalogue import read_catalogue
 from app.models.checkpoint import import_checkpoint
 from app.progress import Progress
 from installer.source import system
@@ -36,6 +39,17 @@ def shaped_model(quant: str) -> Path:
             folder = synthetic.write_checkpoint(Path(scratch), QWEN_05B, dtype=np.float16)
             import_checkpoint(folder, folder / path.name, "random", quant, Progress())
             (folder / path.name).rename(path)
+    return path
+
+
+def talking_model() -> Path:
+    """Return the model of the sample adapters, at Q4_K_M. It is downloaded the first time."""
+    path = system.cache_folder() / "smollm2-135m-q4_k_m.gguf"
+    if not path.exists():
+        source = read_catalogue().tour.source
+        folder = snapshot_download(source, allow_patterns=["*.json", "model.safetensors"])
+        with replacing(path) as scratch:
+            import_checkpoint(Path(folder), scratch, source.partition("/")[2], "q4_k_m", Progress())
     return path
 
 
