@@ -161,11 +161,9 @@ def report(name: str, rounds: Sequence[tuple[float, float]], target: float, unit
     """Print our figure and llama-server's. Of seconds, fewer are better."""
     ratios = sorted(other / mine if unit == "s" else mine / other for mine, other in rounds)
     mine, other = map(statistics.median, zip(*rounds, strict=True))
-    print(
-        f"{name:34} {mine:7.2f} {unit}, llama-server {other:7.2f}: "
-        f"{statistics.median(ratios):.3f}x (rounds {ratios[0]:.3f} to {ratios[-1]:.3f}), for {target:g}x",
-        flush=True,
-    )
+    figures = f"{name:30} {mine:7.2f} {unit}, llama-server {other:7.2f}"
+    spread = f"rounds {ratios[0]:.3f} to {ratios[-1]:.3f}; target {target:g}"
+    print(f"{figures}: {statistics.median(ratios):.3f}x ({spread})", flush=True)
     return statistics.median(ratios) >= target
 
 

@@ -138,7 +138,8 @@ def _talking(home: Path, program: Path) -> list[object]:
 
 def rewriting(home: Path, program: Path, rounds: int) -> list[bool]:
     command, met = _talking(home, program), []
-    text = f"Repeat this text exactly, but write Wednesday in place of Thursday:\n\n{PASTED}"
+    misspelt = PASTED.replace("the roof", "teh roof").replace("usual", "usuall")
+    text = f"Correct the spelling in this text:\n\n{misspelt}"
     ask = partial(Running.ask, chat=text, adapters=[], temperature=0, max_tokens=96)
     peers = {
         "rewriting": ([], 1.5),

@@ -13,6 +13,8 @@ from dataclasses import dataclass, field
 _KEY = 2
 # Matches from each of these lengths up, and how often such a match is followed, until we know.
 _LENGTHS, _USUAL_ODDS = (2, 3, 4, 6, 10, 20), (0.2, 0.3, 0.45, 0.6, 0.8, 0.9)
+# After an edit, a copy mostly goes on within a few tokens. A match there counts as longer.
+_NEARBY, _AFTER_EDIT = 12, 3
 _LEARNING = 0.12
 _WORTHWHILE = 1.08
 
@@ -67,6 +69,7 @@ class Lookup:
         self._indexed = _KEY
         self._seen = 0
         self._source = self._length = 0  # where the next token would be copied from, and why
+        self._left_at: int | None = None  # where a long match was last lost
         self._odds = list(_USUAL_ODDS)
 
     def guess(self, costs: Costs, most: int) -> list[int]:
@@ -87,6 +90,8 @@ class Lookup:
             if self._length:
                 kind, was_right = _kind(self._length), tokens[self._source] == tokens[end - 1]
                 self._odds[kind] = learned(self._odds[kind], was_right=was_right)
+                if not was_right and self._length > _AFTER_EDIT + _KEY:
+                    self._left_at = self._source
                 self._source, self._length = self._source + 1, (self._length + 1) * was_right
             if not self._length:
                 self._search(end)
@@ -98,7 +103,11 @@ class Lookup:
             self._after.setdefault(tuple(tokens[place - _KEY : place]), []).append(place)
         self._indexed = max(self._indexed, end)
         places = self._after.get(tuple(tokens[end - _KEY : end]), ())[-16:]
-        matches = ((_match(tokens, place, end), place) for place in places)
+        matches = [(_match(tokens, place, end), place) for place in places]
+        if (left := self._left_at) is not None:
+            nearby = range(left + 1, min(left + _NEARBY, end))
+            found = ((_match(tokens, place, end), place) for place in nearby)
+            matches += [(length + _AFTER_EDIT, place) for length, place in found if length][:1]
         self._length, self._source = max(matches, default=(0, 0))
 
 
