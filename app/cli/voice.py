@@ -11,7 +11,7 @@ from app.chat.records import adapter_label
 from app.chat.voices import SavedVoice
 from app.cli import options
 from app.cli.console import ProgressDisplay, json_option, open_core, print_json, print_table, say
-from app.engine.state_files import stored
+from app.engine import state_files
 from app.files import remove_files, size_or_zero
 from app.progress import Progress
 from app.settings import Sampling
@@ -102,10 +102,11 @@ def cache(clear: bool, forget_gpu: bool) -> None:
         if forget_gpu:
             core.engine.forget_faults()
         if clear:
-            remove_files([*core.preparer.derived_copies(), *stored(core.paths.states)])
+            remove_files(core.preparer.derived_copies())
+            state_files.clear(core.paths.states)
         for kind, files, folder in (
             ("derived model", core.preparer.derived_copies(), core.paths.derived_models),
-            ("KV state", stored(core.paths.states), core.paths.states),
+            ("KV state", state_files.stored(core.paths.states), core.paths.states),
         ):
             size = size_text(sum(map(size_or_zero, files)))
             print(f"{counted(len(files), kind)}, {size}, in {folder}")

@@ -29,7 +29,6 @@ class Archive:
             projector and (projector.stat().st_size, projector.stat().st_mtime_ns),
             llama.version(),
             (context.slots, context.size, context.flash_attn, request.cache_type),
-            (request.gpu_layers > 0, request.remedy),  # What a GPU got wrong must not come back.
         )
 
     def _key(self, voice: Voice) -> str:
@@ -69,6 +68,7 @@ class Archive:
         own = {s: s.common_length(held) for s in self._files.under(key) if s.is_of(owner)}
         for state, common in own.items():
             if common == len(held) and (common == len(state.tokens) or not self._must_go_on(state)):
+                self._files.touch(state)
                 return
 
         def write(path: Path) -> bool:

@@ -1,7 +1,7 @@
 """The engine as the rest of Lorikeet sees it. Its methods block, and any thread may call them."""
 
 import threading
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from app.engine import hardware, state_files
@@ -35,6 +35,7 @@ class Engine:
         self._running: Running | None = None
         self._loading = threading.Lock()
         self._guest: tuple[object, Progress] | None = None  # what a guest is loading
+        self._forgotten: set[str] = set()
         self.loads = 0
         self.reserved = False  # While it is, a guest may use the loaded model and load no other.
         # Both are called on another thread. After either, the next load starts it again.
@@ -58,7 +59,7 @@ class Engine:
         """Return what is loaded, if it is this model with these settings."""
         running = self._running
         if running and (running.request.model, running.settings) == (model, settings):
-            return running.loaded if running.process.alive and not running.is_wrong else None
+            return running.loaded if running.process.alive and not running.is_stale else None
         return None
 
     def load(
@@ -102,7 +103,7 @@ class Engine:
         """Give the chosen settings another chance, and check them again, at the next load."""
         self._launcher.records.clear()
         if running := self._running:
-            running.is_wrong = True
+            running.is_stale = True
 
     def _died(self, process: EngineProcess, message: str) -> None:
         if (running := self._running) and running.process is process:
@@ -166,15 +167,21 @@ class Engine:
 
     def forget(self, owner: str) -> None:
         """Delete a conversation's KV states."""
+        self._forgotten.add(owner)
         if running := self._running:
             running.process.forget(owner)
-        if self._states:
-            remove_files(state_files.stored(self._states, owner))
+        self._delete_states([owner])
+
+    def _delete_states(self, owners: Iterable[str]) -> None:
+        for owner in owners:
+            remove_files(state_files.stored(self._states, owner) if self._states else ())
 
     def unload(self) -> None:
+        self._forgotten = forgotten = set[str]()
         running, self._running = self._running, None
         if running:
             running.close()
+            self._delete_states(forgotten.copy())  # It could not be told while it was saving.
 
 
 def describe_build(workers: Sequence[str] = ()) -> Build:

@@ -20,10 +20,9 @@ class Drafter:
     def __init__(self, target: llama.Model, request: Load, abort: Callable[[], bool]) -> None:
         assert request.model.draft
         # On a GPU, all of it goes there: a number past its last layer means that.
-        layers = 10_000 if request.gpu_layers else 0
-        own = replace(
-            request, model=ModelFile("", request.model.draft), gpu_layers=layers, parallel=1
-        )
+        layers = 10_000 if request.draft_on_gpu else 0
+        own = replace(request, model=ModelFile("", request.model.draft), parallel=1)
+        own = replace(own, gpu_layers=layers, split=request.split if layers else ())
         model = llama.Model(own, lambda _: None, sentencepiece=False)
         self._size = min(model.vocab.size, target.vocab.size)
         # The last rows hold each model's own special tokens and padding.

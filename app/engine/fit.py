@@ -1,17 +1,20 @@
 """How much memory a model takes on each device, worked out from its header."""
 
 import bisect
+import contextlib
 import itertools
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from app.engine.jobs import MAX_OUTPUTS, Load, slot_count
+from app.engine.voice import ModelFile
+from app.errors import UserError
 from app.files import size_or_zero
-from app.formats.gguf_file import Gguf, GgufTensor
+from app.formats.gguf_file import Gguf, GgufTensor, read_gguf_set
 
 _ROOM_TO_LOOK = 768 << 20  # the compute buffers of a projector, for the largest image
 _CELL_PADDING = 256
@@ -59,6 +62,18 @@ class Sizes:
         self._table = model.tensors.get("token_embd.weight")
         self._caches = [*(self._cache(blocks[i]) for i in range(len(self._weights) - 1)), 0]
         self.layers = len(self._weights)
+        self._draft: Sizes | None = None
+        if (draft := request.model.draft) and request.speculates:
+            own = replace(request, model=ModelFile("", draft), adapter_bytes=0)
+            with contextlib.suppress(UserError, OSError):  # Loading it says what is wrong.
+                self._draft = Sizes(read_gguf_set(draft), own)
+
+    def _draft_usage(self, counts: Sequence[int]) -> list[int]:
+        """A draft model is spread as the model is if all of that is offloaded, else on the CPU."""
+        if (draft := self._draft) is None:
+            return [0] * len(counts)
+        split = share_out(0 if counts[0] else draft.layers, counts[1:])
+        return [usage.total for usage in draft.usage(split, None)]
 
     def _cache(self, block: dict[str, GgufTensor]) -> int:
         number = self._model.number
@@ -97,7 +112,7 @@ class Sizes:
         """Return the CPU's, and then that of each device, given its count of the last layers."""
         request, found = self._request, []
         counts = [self.layers - sum(counts), *counts]
-        draft = request.model.draft
+        drafts = self._draft_usage(counts)
         for place, stop in enumerate(itertools.accumulate(counts)):
             count = counts[place]
             own, has_output = slice(stop - count, stop), count > 0 and stop == self.layers
@@ -106,7 +121,7 @@ class Sizes:
             if place and has_output and self._table and "output.weight" not in self._model.tensors:
                 weights += self._table.size
             extras = request.adapter_bytes * count // self.layers
-            extras += 3 * size_or_zero(draft) * count // (2 * self.layers) if draft else 0
+            extras += drafts[place]
             if request.model.projector and place == (
                 0 if projector_on is None else projector_on + 1
             ):

@@ -158,6 +158,7 @@ class Load:
     state_bytes: int = 0
     split: tuple[tuple[str, int], ...] = ()  # each device, in order, with its number of layers
     projector_on_gpu: bool = False
+    draft_on_gpu: bool = False
     remedy: int = 0  # how many other ways of loading it gave wrong results
 
 

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from app.engine import state_files
 from app.engine.events import Loaded
 from app.engine.jobs import Load
 from app.engine.planning import Planner, remedy
 from app.engine.probe import TOLERANCE, Prober
 from app.engine.process import EngineProcess
 from app.engine.remote import Started, start_engine
-from app.engine.state_files import digest
 from app.engine.track_record import TrackRecord
 from app.engine.voice import ModelFile
 from app.errors import Cancelled, UserError
@@ -19,6 +19,7 @@ from app.formats.gguf_file import Gguf, read_gguf_set
 from app.progress import Progress
 from app.settings import EngineSettings, listed
 
+_SECONDS_TO_STOP = 10.0
 _WRONG = (
     "This model gives wrong results on the GPU with these settings, so its replies so far may be "
     "garbled. It is loaded with safer ones from now on."
@@ -33,13 +34,17 @@ class Running:
     loaded: Loaded
     key: str  # of its track record
     size: int
-    is_wrong: bool = False  # so it must be loaded again
+    is_wrong: bool = False
+    is_stale: bool = False  # it must be loaded again
     checking: threading.Thread | None = None
     check: Progress = field(default_factory=Progress)
 
     def close(self) -> None:
         self.check.cancel()
-        self.process.close(saving=self.request.states is not None)
+        states = self.request.states
+        self.process.close(saving=states is not None and not self.is_wrong)
+        if states and self.is_wrong:  # Any of them may be from this or an earlier such run.
+            state_files.clear(states)
         if self.checking:
             self.checking.join()
 
@@ -104,6 +109,8 @@ class Launcher:
         size = sum(tensor.size for tensor in header.tensors.values())
         running = Running(started.process, settings, request, loaded, key, size)
         started.process.on_fault = lambda: self._went_wrong(running)
+        if any(d.is_remote and d.name in dict(request.split) for d in started.build.devices):
+            started.process.patience = _SECONDS_TO_STOP
         return running
 
     def _needs_check(self, running: Running) -> bool:
@@ -144,7 +151,7 @@ class Launcher:
 
     def _went_wrong(self, running: Running) -> None:
         if running.request.gpu_layers and not running.is_wrong:
-            running.is_wrong = True
+            running.is_wrong = running.is_stale = True
             self.records.put(running.key, self.records.get(running.key).after_wrong_result())
             self._on_wrong(_WRONG)
 
@@ -157,7 +164,7 @@ class Launcher:
 
 def _key(model: ModelFile, settings: EngineSettings, planner: Planner, started: Started) -> str:
     """On Auto the number of layers follows free memory, so only all-or-some tells loads apart."""
-    return digest(
+    return state_files.digest(
         (
             model.fingerprint,
             [(device.name, device.description) for device in planner.devices],

@@ -86,18 +86,17 @@ def describe() -> Build:
 @contextlib.contextmanager
 def counting_buffers() -> Iterator[dict[str, int]]:
     """Give the bytes that the block allocates on each device. Only llama.cpp's log has them."""
-    sizes: dict[tuple[str, str], float] = {}
+    sizes: list[tuple[str, float]] = []
     allocated: dict[str, int] = {}
 
     def watch(line: str) -> None:
-        if found := re.search(r"(\S+) +(\w+) buffer size = +([\d.]+) MiB", line):
-            earlier = 0 if found[2] == "compute" else sizes.get((found[1], found[2]), 0)
-            sizes[found[1], found[2]] = earlier + float(found[3]) * 2**20
+        if found := re.search(r"(\S+) +\w+ buffer size = +([\d.]+) MiB", line):
+            sizes.append((found[1], float(found[2]) * 2**20))
 
     with _watching_log(watch):
         yield allocated
     names = {devices.buffer_name(handle): name for name, handle in devices.handles().items()}
-    for (buffer, _), size in sizes.items():
+    for buffer, size in sizes:
         device = names.get(buffer.removesuffix("_Mapped"), "CPU")
         allocated[device] = allocated.get(device, 0) + int(size)
 

@@ -106,7 +106,8 @@ class Planner:
         counts = (usage.layers for usage in self.usage(layers)[1:])
         split = tuple((d.name, n) for d, n in zip(self.devices, counts, strict=True) if n)
         on_gpu = layers > 0 and self._local is not None
-        return replace(self._on_cpu, gpu_layers=layers, split=split, projector_on_gpu=on_gpu)
+        placed = replace(self._on_cpu, gpu_layers=layers, split=split)
+        return replace(placed, projector_on_gpu=on_gpu, draft_on_gpu=layers >= self.layers)
 
     def notes(self, loaded: Loaded) -> Iterator[str]:
         settings, build = self._settings, self._build

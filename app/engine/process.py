@@ -2,9 +2,11 @@
 
 import contextlib
 import itertools
+import math
 import queue
 import signal
 import threading
+import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, Self
 
@@ -54,6 +56,8 @@ class EngineProcess:
         self._on_death = on_death
         self.on_fault: Callable[[], None] | None = None  # called when a job blames the device
         self.may_be_device = False  # whether a device may be what it died of
+        self.patience: float | None = None  # how long a job that uses a worker may take to stop
+        self._is_stuck = False
         self._ids = itertools.count()
         self._lock = threading.Lock()
         self._waiting: dict[int, _Inbox] = {}
@@ -84,9 +88,11 @@ class EngineProcess:
                     inbox.put((request_id, ending))
         for request_id, index in indices.items():
             self._child.send((request_id, requests[index]))
-        unfinished = dict(indices)
+        unfinished, deadline = dict(indices), math.inf
 
         def stop() -> None:
+            nonlocal deadline
+            deadline = time.monotonic() + (self.patience or math.inf)
             for request_id, index in unfinished.copy().items():
                 if isinstance(requests[index], Job):
                     self._child.send((request_id, Cancel()))
@@ -96,7 +102,12 @@ class EngineProcess:
         try:
             with progress.interrupted_by(stop):
                 while unfinished:
-                    request_id, event = _wait(inbox)
+                    if (message := _next_in(inbox)) is None:
+                        if time.monotonic() > deadline:  # llama.cpp waits for a worker for ever.
+                            self._is_stuck = True
+                            self._child.kill()
+                        continue
+                    request_id, event = message
                     if (index := unfinished.get(request_id, -1)) >= 0:
                         if isinstance(event, Ending):
                             del unfinished[request_id]
@@ -130,7 +141,8 @@ class EngineProcess:
                 inbox.put(message)
         code, last_lines = self._child.close(), list(self._child.last_lines)
         cause = cause_of_death(code, last_lines)
-        self.may_be_device = code != TERMINATED and not _lost_worker(last_lines)
+        cause = "a worker stopped answering" if self._is_stuck else cause
+        self.may_be_device = not (code == TERMINATED or self._is_stuck or _lost_worker(last_lines))
         with self._lock:
             ending = self._last_word = self._last_word or Failed(f"The engine stopped: {cause}.")
             inboxes = list(self._waiting.items())
@@ -161,9 +173,8 @@ class EngineProcess:
         self.close()
 
 
-def _wait(inbox: _Inbox) -> tuple[int, Event]:
-    while True:
-        try:
-            return inbox.get(timeout=0.2)  # On Windows, Ctrl+C cannot break an endless wait.
-        except queue.Empty:
-            pass
+def _next_in(inbox: _Inbox) -> tuple[int, Event] | None:
+    try:
+        return inbox.get(timeout=0.2)  # On Windows, Ctrl+C cannot break an endless wait.
+    except queue.Empty:
+        return None

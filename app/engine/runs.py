@@ -28,12 +28,16 @@ class Run:
         self.tokens = [model.decoder_start()] if model.has_encoder else list(self.prompt)
         self.next_output = len(self.tokens)  # the first position whose logits are still wanted
         self.cached: int | None = None
-        self.singly_from: int | None = None  # From here on, each token has a step of its own.
+        self._singly = range(0)  # the tokens that have a step each
         self.reads_cold = False  # in one batch, with nothing taken from the cache
         self._model = model
         self._context_size = context_size
         self._started = time.perf_counter()
         self._check_room(len(self.prompt))
+
+    def step_end(self, start: int) -> int:
+        """Return how far one step may read from `start`."""
+        return max(self._singly.start, start + 1) if start < self._singly.stop else len(self.tokens)
 
     def _check_room(self, needed: int) -> None:
         if needed > self._context_size:
@@ -87,8 +91,8 @@ class ProbeRun(Run):
     def __init__(self, job: Probe, cells: Cells, model: llama.Model, context_size: int) -> None:
         super().__init__(job, cells, model, context_size)
         self.tokens += self.prompt if model.has_encoder else ()
-        self.singly_from, self.reads_cold = len(self.tokens) - job.steps, True
-        self.next_output = self.singly_from - job.steps
+        self._singly, self.reads_cold = range(len(self.tokens) - job.steps, len(self.tokens)), True
+        self.next_output = self._singly.start - job.steps
         self._rows: list[Floats] = []
 
     def take(self, logits: Floats, emit: Callable[[Event], None]) -> None:
@@ -134,7 +138,7 @@ class GenerateRun(Run):
         self.next_output = len(self.tokens) - 1
         # A batch's shape changes its rounding, and a seed must repeat once the prompt is saved.
         if job.owner and (job.seed is not None or job.is_greedy):
-            self.singly_from = self.next_output
+            self._singly = range(self.next_output, len(self.tokens))
 
     @property
     def tokens_to_come(self) -> int:

@@ -29,7 +29,6 @@ _REPORT_EVERY_SECONDS = 0.3
 # Where an image's cells attend to each other both ways, all of them must be in one batch.
 _WHOLE_IMAGE_BATCH = 2048
 _MOST_OVERTAKING = 32
-_USUAL_STRENGTH = 2
 _FAULTS = (UserError, OSError, MemoryError)
 
 Plan = list[tuple[Seat, llama.Part]]
@@ -52,7 +51,7 @@ class Scheduler:
         self.context = llama.Context(model, request, self.between_operations, batch)
         if projector:
             projector.should_abort = self.between_operations
-        keeps_states = request.states and not model.has_encoder
+        keeps_states = request.states and request.state_bytes and not model.has_encoder
         archive = Archive(model, self.context, request) if keeps_states else None
         self._slots = Slots(model, self.context, archive)
         can_guess = request.speculates and model.can_rewind and not model.has_encoder
@@ -130,11 +129,10 @@ class Scheduler:
             yield
         except _FAULTS as error:
             if isinstance(error, NotFinite):
-                self._unsettled = True
-                if not entries[0].is_suspect:
-                    self._roster.isolate(entries[0])
+                self._unsettled, was_suspect = True, entries[0].is_suspect
+                self._roster.isolate(entries[0])
+                if not was_suspect:
                     return
-                self._slots.wipe()
             for entry in entries:
                 if entry.slot:
                     self._slots.clear(entry.slot)
@@ -280,7 +278,7 @@ class Scheduler:
         tokens, used, outputs, plan = min(tokens, self.context.batch), 0, self.context.outputs, []
         for seat in (*writing, *reading):
             run, start = seat.run, len(seat.slot.tokens)
-            end = len(run.tokens) if run.singly_from is None else max(run.singly_from, start + 1)
+            end = run.step_end(start)
             room = self.context.batch - used if run.reads_cold else tokens - used
             stop = min(end, start + room, run.next_output + outputs)
             if (stop := run.cells.text_until(start, stop)) > start:
@@ -340,8 +338,8 @@ def _report_reading(seat: Seat, more: int) -> None:
 
 
 def _blame(error: BaseException, entry: Entry) -> Literal["grammar", "device"] | None:
-    overdriven = any(abs(a.strength) > _USUAL_STRENGTH for a in entry.job.voice.adapters)
-    if isinstance(error, DeviceFault) and not overdriven:
+    may_be_adapter = isinstance(error, NotFinite) and entry.job.voice.adapters
+    if isinstance(error, DeviceFault) and not may_be_adapter:
         return "device"
     return "grammar" if isinstance(error, GrammarFault) else None
 

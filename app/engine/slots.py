@@ -93,7 +93,9 @@ class Slots:
             self._archive.save(slot.voice, slot.owner, slot.tokens, slot.claimed, slot.number)
 
     def save_all(self) -> None:
-        for slot in sorted(self._slots, key=lambda slot: (slot.busy, slot.last_used)):
+        """The newest goes first in case time runs out, and last again to be kept longest."""
+        ordered = sorted(self._slots, key=lambda slot: (slot.busy, slot.last_used))
+        for slot in (ordered[-1], *ordered):
             self._save(slot)
 
     def forget(self, owner: str) -> None:

@@ -49,6 +49,10 @@ def stored(folder: Path, owner: str | None = None) -> list[Path]:
     return sorted(folder.glob(f"*-{'*' if owner is None else digest(owner)}-*.kv"))
 
 
+def clear(folder: Path) -> None:
+    remove_files([*stored(folder), *folder.glob(".*.part")])
+
+
 def trim(folder: Path, limit: int) -> None:
     """Delete the least recently used until the rest fit, and what a killed engine left."""
     found = []
@@ -71,7 +75,6 @@ class StateFiles:
         self._folder = folder
         self.limit = limit
         self._known: dict[str, State | None] = {}
-        trim(folder, limit)
 
     def under(self, key: str) -> Iterator[State]:
         try:
@@ -93,12 +96,16 @@ class StateFiles:
                 file.seek(-_TRAILER.size, os.SEEK_END)
                 length, (*_, expected) = file.tell(), _TRAILER.unpack(file.read())
             if _checksum(state.path, length) == expected:
-                os.utime(state.path)
+                self.touch(state)
                 return True
         except (OSError, struct.error):
             pass
         self.discard(state)
         return False
+
+    def touch(self, state: State) -> None:
+        with contextlib.suppress(OSError):
+            os.utime(state.path)
 
     def discard(self, state: State) -> None:
         self._known[state.path.name] = None

@@ -183,3 +183,34 @@ def test_a_nan_after_the_check_also_changes_the_settings(core, wider, on_gpu, in
 def test_a_damaged_record_is_as_none(core, tiny, on_gpu, text):
     core.paths.gpu_records.write_text(text)
     assert core.engine.load(tiny.file, on_gpu, Progress()).gpu_layers == 3
+
+
+def test_what_a_wrong_gpu_read_is_not_kept(core, tiny, on_gpu, inject):
+    inject("garble if load.gpu_layers == 2")
+    voice = ready(core, tiny, settings=on_gpu.changed({"gpu_layers": 2})).voice
+    generate(core, voice, IDS, owner="chat")
+    core.engine.finish_check()
+    later = generate(core, ready(core, tiny, settings=on_gpu).voice, IDS, owner="chat")
+    assert later.ending.usage.cached_tokens == 0
+
+
+def test_an_adapters_nan_is_not_held_against_the_gpu(core, tiny, on_gpu, tmp_path):
+    a, b = (core.adapters.add(tiny_adapter(tmp_path / n, seed=ord(n)), Progress()) for n in "ab")
+    voice = ready(core, tiny, (a, 1e30), b, settings=on_gpu).voice
+    assert "not a number" in generate(core, voice, IDS).ending.message
+    assert core.engine.holding(tiny.file, on_gpu).gpu_layers == 3
+
+
+@pytest.mark.parametrize("layers", [2, 8])
+def test_a_draft_model_is_counted(core, wider, on_gpu, tmp_path, layers):
+    draft = synthetic.write_checkpoint(tmp_path / "draft", WIDER | {"num_hidden_layers": 3})
+    core.models.add(draft, Progress(), "draft", "q8_0")
+    settings = on_gpu.changed({"gpu_layers": layers, "draft_model": "draft"})
+    speaker = ready(core, wider, settings=settings)
+    planner = Planner(
+        speaker.voice.model, core.models.header(wider), settings, speaker.loaded.build
+    )
+    adapters = planner.load(layers).adapter_bytes * layers // 8
+    estimate = sum(usage.total for usage in planner.usage(layers)[1:]) - adapters
+    allocated = sum(size for name, size in speaker.loaded.allocated.items() if name != "CPU")
+    assert estimate == pytest.approx(allocated, rel=0.1)

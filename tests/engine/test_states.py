@@ -2,6 +2,7 @@
 
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import psutil
@@ -110,9 +111,10 @@ def test_the_size_limit_drops_the_least_recently_used(core, tiny):
     assert [name for name in "abcdaefab" if use(name)] == ["a", "a"]  # Four of them fit.
     core.engine.unload()
     assert 500_000 < sum(file.stat().st_size for file in stored(core.paths.states)) <= 10**6
-    restarted(core, IDS, tiny, settings=NO_DISK)
+    before = stored(core.paths.states)
+    assert cached(restarted(core, [ord("b")] * 850, tiny, settings=NO_DISK)) == 0
     core.engine.unload()
-    assert stored(core.paths.states) == []
+    assert stored(core.paths.states) == before
 
 
 def test_deleting_a_conversation_deletes_its_state(core, tiny):
@@ -162,3 +164,14 @@ def test_the_servers_states_are_on_the_disk_after_it_ends(tiny, paths, ending):
         assert eventually(lambda: stored(paths.states), 10 if ending == "kill" else 0)
     with serve_command() as api:
         assert api.chat("hello there " * 30).usage.prompt_tokens_details.cached_tokens == count - 1
+
+
+def test_a_conversation_deleted_while_the_engine_saves_leaves_no_state(core, tiny):
+    restarted(core, IDS, tiny)
+    (engine := psutil.Process(core.engine.pid)).suspend()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(core.engine.unload)
+        eventually(lambda: core.engine.pid is None)
+        core.engine.forget("chat")
+        engine.resume()
+    assert (core.paths.states.is_dir(), stored(core.paths.states)) == (True, [])

@@ -1,7 +1,9 @@
 """One model on several machines, which here are all this one."""
 
 import socket
+import threading
 
+import psutil
 import pytest
 
 from app.engine.events import Failed, Text
@@ -76,3 +78,18 @@ def test_a_worker_that_is_off_or_silent_is_left_out(core, tiny, monkeypatch, lis
         settings = CPU.changed({"rpc": address, "gpu_layers": "auto"})
         assert ask(core, choice(tiny), "Hello", settings).details.error is None
     assert f"{address} did not answer" in core.engine.loaded.notes[0]
+
+
+def test_stop_ends_a_reply_whose_worker_has_gone_silent(core, tiny, monkeypatch):
+    monkeypatch.setattr("app.engine.launcher._SECONDS_TO_STOP", 0.5)
+    with worker() as lent:
+        settings = CPU.changed({"rpc": lent.address, "gpu_layers": "auto"})
+        voice = ready(core, tiny, settings=settings).voice
+        core.engine.finish_check()
+        (serving,) = psutil.Process(lent.process.pid).children()
+        serving.suspend()
+        events = core.engine.run(job(voice, [5, 6]), progress := Progress())
+        next(events)
+        threading.Timer(0.3, progress.cancel).start()
+        assert Generated(events).ending == Failed("The engine stopped: a worker stopped answering.")
+        serving.kill()

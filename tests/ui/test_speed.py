@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 from PySide6.QtWidgets import QScrollArea
 
@@ -106,3 +108,23 @@ async def test_measuring_can_be_cancelled_and_the_model_comes_back(home):
         await user.click("New chat")
         assert (await user.ask("Hello"))[0]
         assert user.workspace.settings.speeds == {}
+
+
+async def test_a_crash_while_reading_ahead_is_not_tried_again_unasked(home, inject):
+    inject("crash if size > 50")
+    async with using(home) as user:
+        user.window.chat.composer.editor.setPlainText(LONG)
+        await user.sees("It has been restarted")
+        engine = user.workspace.core.engine
+        await until(lambda: engine.loaded)
+        await asyncio.sleep(2)
+        assert (engine.loads, bool(engine.loaded)) == (2, True)
+
+
+async def test_lowering_the_disk_cache_frees_the_disk(home):
+    async with using(home) as user:
+        await user.ask(LONG)
+        await user.click("Settings")
+        user.type("0", user.window.page("settings").fields["disk_cache"].box)
+        await until(lambda: user.workspace.core.engine.loads == 2)
+    assert (home.states.is_dir(), stored(home.states)) == (True, [])

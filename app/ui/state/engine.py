@@ -167,7 +167,7 @@ class EngineState(QObject):
         if (model_id and model_id == self.model_id) or (loaded and loaded.path in files):
             self.stop_warming()
             async with self.turn:
-                self._core.engine.unload()
+                await self._tasks.in_thread(self._core.engine.unload)
                 self.using(VoiceChoice())
                 self.settle()
 

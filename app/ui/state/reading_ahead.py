@@ -8,7 +8,7 @@ from PySide6.QtCore import QObject, QTimer
 
 from app.chat.core import Core
 from app.chat.reading_ahead import plan_reading, read_ahead
-from app.engine.events import Finished
+from app.engine.events import Failed, Finished
 from app.engine.jobs import ReadAhead
 from app.errors import Cancelled, UserError
 from app.progress import Progress
@@ -33,6 +33,8 @@ class ReadingAhead(QObject):
         self._progress = Progress()
         self._one_at_a_time = asyncio.Lock()
         self.finished: ReadAhead | None = None
+        self._has_failed = False  # Trying again unasked could crash the engine for ever.
+        chat.sent.connect(self._try_again)
         self._pause = QTimer(self)
         self._pause.setSingleShot(True)
         self._pause.setInterval(_PAUSE_MS)
@@ -46,6 +48,9 @@ class ReadingAhead(QObject):
         self._progress.cancel()
         self._progress, self.finished = Progress(), None
 
+    def _try_again(self) -> None:
+        self._has_failed = False
+
     def close(self) -> None:
         self._pause.blockSignals(True)
         self._stop()
@@ -57,12 +62,14 @@ class ReadingAhead(QObject):
             chat, reading = self._chat, self._draft.reading
             if progress.cancelled or self._engine.turn.locked() or chat.writing or not reading:
                 return
-            if reading.is_too_long or not reading.tokens:
+            if self._has_failed or reading.is_too_long or not reading.tokens:
                 return
             leaf_id = chat.messages[-1].id if chat.messages else None
             wanted = (self._core, chat.voice, leaf_id, self._draft.draft, chat.conversation_id)
             with contextlib.suppress(UserError, OSError, Cancelled):  # Sending says what is wrong.
                 if job := await self._tasks.in_thread(partial(plan_reading, *wanted)):
                     work = partial(read_ahead, self._core, job, progress)
-                    if isinstance(await self._tasks.in_thread(work, progress), Finished):
+                    ending = await self._tasks.in_thread(work, progress)
+                    self._has_failed = isinstance(ending, Failed)
+                    if isinstance(ending, Finished):
                         self.finished = None if progress.cancelled else job

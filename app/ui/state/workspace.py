@@ -3,6 +3,7 @@
 from PySide6.QtCore import QObject, Signal
 
 from app.chat.core import Core
+from app.engine.state_files import trim
 from app.ui.state.chat import ChatState
 from app.ui.state.compare import CompareState
 from app.ui.state.draft import DraftState
@@ -64,8 +65,15 @@ class Workspace(QObject):
         before, self.settings = self.settings, self.core.settings.save(**sections)
         self.settings_changed.emit()
         self.server.follow(self.settings)
+        if (limit := self.settings.engine.disk_cache) < before.engine.disk_cache:
+            self.tasks.spawn(self._trim_states(limit))
         if self.settings.engine != before.engine:
             self.engine.warm(self.chat.voice)
+
+    async def _trim_states(self, megabytes: int) -> None:
+        async with self.engine.turn:  # The engine with the old limit saves its states as it goes.
+            await self.tasks.in_thread(self.core.engine.unload)
+            await self.tasks.in_thread(lambda: trim(self.core.paths.states, megabytes * 10**6))
 
     async def close(self) -> None:
         self.draft.close()
