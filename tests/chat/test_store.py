@@ -65,7 +65,9 @@ def test_format_version_1_opens_whole(paths):
         assert (again.content, again.details.error) == (reply.content, None)
 
 
-def test_format_version_4_opens_whole(paths):
+def test_format_version_4_opens_whole(paths, monkeypatch):
+    # The stored reply was written with f32 pairs, and one of its tokens won by only 0.03 nats.
+    monkeypatch.setattr("app.adapters.packing._suits_f16", lambda rows: False)
     shutil.copytree(DATA / "home-4", paths.data)
     with Core(paths) as core:
         (chat,), (download,) = core.conversations.pinned(), core.models.downloads.all()
