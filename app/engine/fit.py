@@ -93,6 +93,8 @@ class Sizes:
         batch, width = min(request.batch, request.context), number("embedding_length")
         experts = number("expert_used_count") * number("expert_feed_forward_length")
         peak = 3 * max(number("feed_forward_length"), experts) + 2 * width
+        if has_output and blocks == 1:  # The last block feeds forward only the tokens asked about.
+            peak = 4 * width
         mask = self._cells // 2
         if request.flash_attn == "off":
             peak, mask = (
