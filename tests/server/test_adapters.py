@@ -145,15 +145,15 @@ def test_loading_and_unloading_are_off_unless_enabled(core, tiny, add, tmp_path)
         return api.send("POST", "/v1/unload_lora_adapter", {"lora_name": name})[0]
 
     add("kept")
-    before, other = library_state(core), tiny_adapter(tmp_path / "other", seed=7)
+    other = tiny_adapter(tmp_path / "other", seed=7)
     with serving(core) as api:
+        kept, before = api.say(model="kept"), library_state(core)
         assert (load("new", other), unload("kept"), list(listed(api))) == (
             403,
             403,
             ["tiny", "kept"],
         )
     with serving(core, loads_adapters=True) as api:
-        kept = api.say(model="kept")
         assert (load("new", other), listed(api)["new"]) == (200, "tiny")
         assert api.say() != api.say(model="new") != kept
         wrong = [("new", other), ("tiny", other), ("x", tmp_path / "none"), ("x", CASES / "rslora")]
