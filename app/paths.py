@@ -1,6 +1,7 @@
 """Where data, settings, caches and shipped resources live."""
 
 import os
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +10,8 @@ import platformdirs
 PACKAGE = Path(__file__).resolve().parent
 # A wheel carries the resources inside the package; a checkout has them beside it.
 RESOURCES = next(p for p in (PACKAGE / "resources", PACKAGE.parent / "resources") if p.is_dir())
+# In an installer, Python runs inside a program of our own.
+IS_BUNDLED = Path(sys.executable).stem.lower() == "lorikeet"
 
 
 @dataclass(frozen=True)

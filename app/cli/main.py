@@ -8,6 +8,7 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 import click
 
@@ -18,6 +19,7 @@ from app.paths import Paths
 from app.wording import inert
 
 _COMMANDS = {
+    "open": "window.open_files",
     "model": "model.model",
     "adapter": "adapter.adapter",
     "voice": "voice.voice",
@@ -47,6 +49,14 @@ class _Commands(click.Group):
             command: click.Command = getattr(importlib.import_module(f"app.cli.{module}"), name)
         return command
 
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        """A file that is dropped on the program's icon comes with no command, by its whole path."""
+        first = Path(args[0])
+        is_file = first.is_absolute() or first.suffix.lower() == ".gguf"
+        return super().resolve_command(ctx, ["open", *args] if is_file else args)
+
 
 @contextlib.contextmanager
 def importing() -> Iterator[None]:
@@ -73,10 +83,9 @@ def lorikeet(context: click.Context) -> None:
     """
     start_logging(Paths.default())
     if context.invoked_subcommand is None:
-        with importing():
-            from app.ui.launch import open_window  # Qt is for the window alone.
+        from app.cli.window import open_files
 
-        open_window(Paths.default())
+        context.invoke(open_files)
 
 
 def main() -> None:

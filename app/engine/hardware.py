@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 
 from app.engine.events import Build
+from app.paths import IS_BUNDLED
 
 _PCI_VENDORS = {"0x10de": "NVIDIA", "0x1002": "AMD", "0x8086": "Intel"}
 _WINDOWS_DISPLAYS = r"SYSTEM\CurrentControlSet\Control\Class\{4d36e968-e325-11ce-bfc1-08002be10318}"
@@ -53,6 +54,11 @@ def unused_gpu_note(build: Build, cards: list[str]) -> str | None:
     """Say so if the machine has a GPU that this build cannot use."""
     if build.gpus or not cards:
         return None
+    if IS_BUNDLED:
+        return (
+            f"This machine has a GPU ({', '.join(cards)}) that Lorikeet cannot reach, so models "
+            "run on the CPU. To use it, install its latest driver, with Vulkan."
+        )
     if any("NVIDIA" in card for card in cards):
         needs, backend = "its driver and the CUDA Toolkit", "cuda"
     elif any("Apple" in card for card in cards):

@@ -42,6 +42,7 @@ class Commands:
             tr("&File"): self._file(),
             tr("&Chat"): self._conversation(),
             tr("&View"): self._view(),
+            tr("&Help"): self._help(),
         }
         for title, commands in self.menus.items():
             self._add_menu(title, commands)
@@ -238,6 +239,21 @@ class Commands:
                 Command(text, partial(workspace.save_settings, theme=name))
                 for name, text in themes.items()
             ),
+        ]
+
+    def _help(self) -> Menu:
+        def run(name: str) -> None:
+            from app.ui import help  # It is seldom used, so it stays out of the launch.
+
+            getattr(help, name)(self._window, self._workspace)
+
+        about = QAction.MenuRole.AboutRole
+        return [
+            Command(tr("Copy diagnostics"), partial(run, "copy_diagnostics")),
+            Command(tr("Open the log folder"), partial(run, "open_log_folder")),
+            None,
+            Command(tr("Licences"), partial(run, "show_licences")),
+            Command(tr("About Lorikeet"), partial(run, "show_about"), role=about),
         ]
 
 

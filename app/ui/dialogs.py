@@ -76,11 +76,16 @@ def pick_target(
     dialog.open()
 
 
-class _Dialog(QDialog):
-    def __init__(self, parent: QWidget, title: str, verb: str, *body: Item) -> None:
+class Dialog(QDialog):
+    def __init__(self, parent: QWidget, title: str) -> None:
         super().__init__(parent.window())
         self.setAttribute(Qt.WidgetAttribute.WA_DeleteOnClose)
         self.setWindowTitle(title)
+
+
+class _Question(Dialog):
+    def __init__(self, parent: QWidget, title: str, verb: str, *body: Item) -> None:
+        super().__init__(parent, title)
         self.setFixedWidth(500)
         self.confirm = Button(verb, self.accept, "primary")
         self.confirm.setDefault(True)
@@ -89,7 +94,7 @@ class _Dialog(QDialog):
         self.setLayout(column(heading, *body, 8, buttons, spacing=12, margins=24))
 
 
-class ConfirmDialog(_Dialog):
+class ConfirmDialog(_Question):
     def __init__(
         self, parent: QWidget, title: str, text: str, verb: str, action: Callable[[], object]
     ) -> None:
@@ -97,7 +102,7 @@ class ConfirmDialog(_Dialog):
         self.accepted.connect(action)
 
 
-class NameDialog(_Dialog):
+class NameDialog(_Question):
     def __init__(
         self,
         parent: QWidget,
@@ -122,13 +127,11 @@ class NameDialog(_Dialog):
         line.setFocus()
 
 
-class TextDialog(QDialog):
+class TextDialog(Dialog):
     """Text to read and copy, exactly as it is."""
 
     def __init__(self, parent: QWidget, title: str, about: str, text: str) -> None:
-        super().__init__(parent.window())
-        self.setAttribute(Qt.WidgetAttribute.WA_DeleteOnClose)
-        self.setWindowTitle(title)
+        super().__init__(parent, title)
         self.text = QPlainTextEdit(readOnly=True)
         self.text.setAccessibleName(title)
         self.text.setProperty("kind", "field")
@@ -144,11 +147,9 @@ class TextDialog(QDialog):
         self.resize(720, min(560, parent.window().height() - 40))
 
 
-class PictureDialog(QDialog):
+class PictureDialog(Dialog):
     def __init__(self, parent: QWidget, title: str, pixels: QPixmap) -> None:
-        super().__init__(parent.window())
-        self.setAttribute(Qt.WidgetAttribute.WA_DeleteOnClose)
-        self.setWindowTitle(title)
+        super().__init__(parent, title)
         room = parent.window().size() * 0.7
         pixels.setDevicePixelRatio(
             max(1, pixels.width() / room.width(), pixels.height() / room.height())
@@ -163,7 +164,7 @@ class PictureDialog(QDialog):
         self.setLayout(column(row(STRETCH, view, STRETCH), buttons, spacing=12, margins=20))
 
 
-class AddDialog(_Dialog):
+class AddDialog(_Question):
     def __init__(self, library: LibraryState, kind: Kind, parent: QWidget) -> None:
         title, explanation, example = _WORDING[kind]
         source = QLineEdit(placeholderText=example)

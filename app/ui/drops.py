@@ -1,21 +1,49 @@
 """Deciding what a file that is dropped on the window is for."""
 
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from PySide6.QtCore import QMimeData
-from PySide6.QtGui import QImage, QPixmap
+from PySide6.QtCore import QCoreApplication, QEvent, QMimeData, QObject
+from PySide6.QtGui import QFileOpenEvent, QImage, QPixmap
 
 from app.ui.state.workspace import Workspace
 
+_SENDS_FILES_AS_EVENTS = sys.platform == "darwin"
 _WEIGHTS = (".gguf", ".safetensors", ".bin", ".pt", ".pth", ".npz", ".zip")
 _PROMPT_FILES = (".txt", ".csv", ".tsv", ".jsonl", ".ndjson", ".json")
 _SAVED_BY_TRAINERS = (".json", ".jinja", ".model")
 
 
 def sources_in(data: QMimeData) -> list[str]:
-    """Return what was dropped, GGUFs first, since one may be the base of an adapter beside it."""
-    found = [url.toLocalFile() if url.isLocalFile() else url.toString() for url in data.urls()]
-    return sorted(found, key=lambda source: Path(source).suffix.lower() != ".gguf")
+    return [url.toLocalFile() if url.isLocalFile() else url.toString() for url in data.urls()]
+
+
+def in_order(sources: Sequence[str]) -> list[str]:
+    """GGUFs go first, since one may be the base of an adapter beside it."""
+    return sorted(sources, key=lambda source: Path(source).suffix.lower() != ".gguf")
+
+
+@contextlib.contextmanager
+def opened_by_the_system(receive: Callable[[Sequence[str]], object]) -> Iterator[None]:
+    """macOS sends the files that are opened with an app as events, and not as arguments."""
+
+    class Listener(QObject):
+        def eventFilter(self, _watched: QObject, event: QEvent) -> bool:
+            if isinstance(event, QFileOpenEvent):
+                receive([event.file()])
+            return False
+
+    # The filter sees every event, which costs time, so the other systems go without.
+    application, listener = QCoreApplication.instance(), Listener()
+    assert application
+    if _SENDS_FILES_AS_EVENTS:
+        application.installEventFilter(listener)
+    try:
+        yield
+    finally:
+        application.removeEventFilter(listener)
 
 
 def picture_in(data: QMimeData) -> QImage | None:

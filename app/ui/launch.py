@@ -2,23 +2,27 @@
 
 import asyncio
 import contextlib
+import ctypes
 import os
 import signal
 import sys
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
 import qasync
 
 # isort: off - qasync uses whichever Qt binding is already imported.
-from PySide6.QtWidgets import QApplication
+from PySide6.QtCore import Qt
+from PySide6.QtWidgets import QApplication, QMessageBox
 
 # isort: on
 from app.chat.core import Core
 from app.errors import UserError
-from app.paths import Paths
+from app.paths import IS_BUNDLED, Paths
 from app.ui import theme
+from app.ui.drops import opened_by_the_system
 from app.ui.single import sole_window
+from app.ui.state.notices import sentence_for
 from app.ui.state.workspace import Workspace
 from app.ui.window import Window
 
@@ -32,8 +36,11 @@ def has_display() -> bool:
 
 def _application() -> QApplication:
     existing = QApplication.instance()
+    if sys.platform == "win32" and hasattr(ctypes.windll.ntdll, "wine_get_version"):
+        QApplication.setDesktopSettingsAware(False)  # Wine crashes when it is asked for them.
     application = existing if isinstance(existing, QApplication) else QApplication(["lorikeet"])
     application.setApplicationName("Lorikeet")
+    application.setDesktopFileName("lorikeet")  # Wayland finds the icon by it.
     # Otherwise the loop would stop with the window, before replies are saved.
     application.setQuitOnLastWindowClosed(False)
     return application
@@ -76,25 +83,51 @@ async def opened(paths: Paths) -> AsyncIterator[Window]:
             window.deleteLater()
 
 
-def open_window(paths: Paths, *, briefly: bool = False) -> None:
+def open_window(paths: Paths, files: Sequence[str] = (), *, briefly: bool = False) -> None:
     async def main() -> None:
-        windows: list[Window] = []
-
-        def come_forward() -> None:
-            for window in windows:
-                window.come_forward()
-
-        with sole_window(paths, come_forward) as is_first:
-            if is_first:
-                async with opened(paths) as window:
-                    windows.append(window)
-                    await (asyncio.sleep(0.3) if briefly else _until_closed(window))
+        try:
+            await _show(paths, files, briefly=briefly)
+        except Exception as error:
+            # Started from a menu, it has no terminal to explain itself in.
+            if IS_BUNDLED and not briefly and not (sys.stderr and sys.stderr.isatty()):
+                await _show_failure(error)
+            raise
 
     run(main)
 
 
+async def _show(paths: Paths, files: Sequence[str], *, briefly: bool) -> None:
+    windows: list[Window] = []
+    waiting = list(files)
+
+    def receive(more: Sequence[str]) -> None:
+        waiting.extend(more)
+        for window in windows:
+            window.come_forward()
+            taken, waiting[:] = waiting[:], []
+            window.take(taken)
+
+    with sole_window(paths, receive, files) as is_first, opened_by_the_system(receive):
+        if is_first:
+            async with opened(paths) as window:
+                windows.append(window)
+                if not briefly:
+                    _report_errors_in(window)
+                if waiting:
+                    asyncio.get_running_loop().call_soon(receive, ())
+                await (asyncio.sleep(0.3) if briefly else _until_closed(window))
+
+
+async def _show_failure(error: Exception) -> None:
+    box = QMessageBox(QMessageBox.Icon.Critical, "Lorikeet", sentence_for(error))
+    box.setTextFormat(Qt.TextFormat.PlainText)
+    closed = asyncio.Event()
+    box.finished.connect(lambda _: closed.set())
+    box.show()
+    await closed.wait()
+
+
 async def _until_closed(window: Window) -> None:
-    _report_errors_in(window)
     closed = asyncio.Event()
     window.closed.connect(closed.set)
     with contextlib.suppress(NotImplementedError):  # Windows has no such signals.

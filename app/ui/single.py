@@ -1,9 +1,11 @@
-"""One window for each data folder: a second launch asks the first to come forward."""
+"""One window for each data folder: a second launch hands its files to the first."""
 
 import contextlib
 import hashlib
+import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 from filelock import FileLock, Timeout
 from PySide6.QtNetwork import QLocalServer, QLocalSocket
@@ -15,20 +17,28 @@ _PATIENCE_SECONDS = 10
 
 
 @contextlib.contextmanager
-def sole_window(paths: Paths, come_forward: Callable[[], object]) -> Iterator[bool]:
-    """Give True if this is the only window, and False once the one before has been raised."""
+def sole_window(
+    paths: Paths, on_knock: Callable[[list[str]], object], files: Sequence[str] = ()
+) -> Iterator[bool]:
+    """Give True if this is the only window, and False once the one before has been sent `files`."""
     name = f"lorikeet-{hashlib.sha256(bytes(paths.data.resolve())).hexdigest()[:16]}"
     paths.data.mkdir(parents=True, exist_ok=True)
     lock = FileLock(paths.data / "window.lock")
-    if not _lock_or_knock(lock, name):
+    if not _lock_or_knock(lock, name, files):
         yield False
         return
 
     def answer() -> None:
         while knock := server.nextPendingConnection():
+            knock.readyRead.connect(partial(hear, knock))
+            hear(knock)
+
+    def hear(knock: QLocalSocket) -> None:
+        if knock.canReadLine():
+            sent = json.loads(bytes(knock.readLine().data()))
             knock.close()
             knock.deleteLater()
-            come_forward()
+            on_knock(sent)
 
     server = QLocalServer()
     server.setSocketOptions(QLocalServer.SocketOption.UserAccessOption)
@@ -42,7 +52,7 @@ def sole_window(paths: Paths, come_forward: Callable[[], object]) -> Iterator[bo
         lock.release()
 
 
-def _lock_or_knock(lock: FileLock, name: str) -> bool:
+def _lock_or_knock(lock: FileLock, name: str, files: Sequence[str]) -> bool:
     """The other window may be still starting, or already closing, so try both in turn."""
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while time.monotonic() < deadline:
@@ -52,7 +62,9 @@ def _lock_or_knock(lock: FileLock, name: str) -> bool:
         knock = QLocalSocket()
         knock.connectToServer(name)
         if knock.waitForConnected(500):
-            knock.disconnectFromServer()
+            knock.write(f"{json.dumps(list(files))}\n".encode())
+            knock.waitForBytesWritten(_PATIENCE_SECONDS * 1000)
+            knock.waitForDisconnected(_PATIENCE_SECONDS * 1000)  # It hangs up once it has read.
             return False
         time.sleep(0.1)
     raise UserError("Lorikeet is open already, and does not answer. Close it, and try again.")

@@ -1,6 +1,7 @@
 """The main window: which screen is on show, and where the focus and dropped things go."""
 
 import importlib
+from collections.abc import Sequence
 from typing import Any
 
 from PySide6.QtCore import QEvent, Qt, Signal
@@ -10,7 +11,7 @@ from PySide6.QtWidgets import QApplication, QMainWindow, QStackedWidget
 from app.ui import theme
 from app.ui.chat_page import ChatPage
 from app.ui.commands import Commands
-from app.ui.drops import picture_in, sources_in, take_drop
+from app.ui.drops import in_order, picture_in, sources_in, take_drop
 from app.ui.language import tr
 from app.ui.sidebar import Sidebar
 from app.ui.state.workspace import Workspace
@@ -178,7 +179,10 @@ class Window(QMainWindow):
         composer = self.chat.composer
         point = composer.mapFrom(self, event.position().toPoint())
         on_composer = composer.isVisible() and composer.rect().contains(point)
-        for source in sources_in(event.mimeData()):
+        self.take(sources_in(event.mimeData()), on_composer=on_composer)
+
+    def take(self, sources: Sequence[str], *, on_composer: bool = False) -> None:
+        for source in in_order(sources):
             if take_drop(
                 self.workspace,
                 source,

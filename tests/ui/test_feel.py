@@ -123,7 +123,7 @@ async def test_moving_among_panes_and_messages_by_keyboard(home):
 
 async def test_a_second_launch_raises_the_first_window(home, pytestconfig):
     raised = []
-    with sole_window(home, lambda: raised.append(True)) as is_first:
+    with sole_window(home, raised.append) as is_first:
         with subprocess.Popen(
             [sys.executable, "-m", "app.cli"], cwd=pytestconfig.rootpath
         ) as second:
@@ -132,5 +132,5 @@ async def test_a_second_launch_raises_the_first_window(home, pytestconfig):
             finally:
                 second.kill()
         assert (is_first, second.returncode) == (True, 0)
-    with sole_window(home, lambda: None) as is_first:
+    with sole_window(home, print) as is_first:
         assert is_first

@@ -1,0 +1,18 @@
+"""`lorikeet open`, which is also what runs when no command is given."""
+
+from pathlib import Path
+
+import click
+
+from app.cli.main import importing
+from app.paths import Paths
+
+
+@click.command("open")
+@click.argument("files", nargs=-1, type=click.Path(path_type=Path, readable=False))
+def open_files(files: tuple[Path, ...] = ()) -> None:
+    """Open the window, and treat any FILES as if they were dropped on it."""
+    with importing():
+        from app.ui.launch import open_window  # Qt is for the window alone.
+
+    open_window(Paths.default(), [str(file.absolute()) for file in files])
