@@ -1,6 +1,7 @@
 import atexit
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import zipfile
@@ -36,6 +37,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A shell's background job ignores Ctrl+C, and so would every command that the tests start.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if config.getoption("gpu"):
         config.option.markexpr = "gpu"
 
