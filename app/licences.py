@@ -28,7 +28,7 @@ def of_packages(folders: list[str]) -> Iterator[Notice]:
         about = package.metadata
         kinds = [c for c in about.get_all("Classifier") or () if c.startswith("License ::")]
         stated = [*(about.get_all("License-Expression") or ()), *(about.get_all("License") or ())]
-        short = [text for text in stated if 0 < len(text) < 100]
+        short = [text for text in stated if 0 < len(text) < 100 and text != "UNKNOWN"]
         terms = short[0] if short else ", ".join(kind.rpartition(":: ")[2] for kind in kinds)
         files = [
             Path(str(file.locate()))

@@ -157,11 +157,17 @@ def side_by_side(ours: Running, theirs: Running, work: Callable[[Running], T]) -
     return mine, other
 
 
-def report(name: str, rounds: Sequence[tuple[float, float]], target: float, unit: str) -> bool:
-    """Print our figure and llama-server's. Of seconds, fewer are better."""
+def report(
+    name: str,
+    rounds: Sequence[tuple[float, float]],
+    target: float,
+    unit: str,
+    peer: str = "llama-server",
+) -> bool:
+    """Print our figure and the peer's. Of seconds, fewer are better."""
     ratios = sorted(other / mine if unit == "s" else mine / other for mine, other in rounds)
     mine, other = map(statistics.median, zip(*rounds, strict=True))
-    figures = f"{name:30} {mine:7.2f} {unit}, llama-server {other:7.2f}"
+    figures = f"{name:30} {mine:7.2f} {unit}, {peer} {other:7.2f}"
     spread = f"rounds {ratios[0]:.3f} to {ratios[-1]:.3f}; target {target:g}"
     print(f"{figures}: {statistics.median(ratios):.3f}x ({spread})", flush=True)
     return statistics.median(ratios) >= target

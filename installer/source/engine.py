@@ -12,12 +12,12 @@ from pathlib import Path
 from installer.source import backends, system
 from installer.source.console import SetupError, output_of, run_step, say
 
+RPC_DEFINES = {"GGML_RPC": "ON", "GGML_RPC_RDMA": "OFF"}
 _WITHOUT_COMMON = Path(__file__).with_name("without_common.cmake")
 
 
 def cmake_defines(backend: str) -> dict[str, str]:
-    defines = {"GGML_NATIVE": "ON", "LLAMA_OPENSSL": "OFF"}
-    defines |= {"GGML_RPC": "ON", "GGML_RPC_RDMA": "OFF"}
+    defines = {"GGML_NATIVE": "ON", "LLAMA_OPENSSL": "OFF"} | RPC_DEFINES
     if backend != "cpu":
         defines[backends.CMAKE_OPTIONS[backend]] = "ON"
     if backend == "cuda" and (compiler := backends.cuda_compiler()):

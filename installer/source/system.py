@@ -44,7 +44,7 @@ _VENV = Need(
 )
 _XVFB = Need("Xvfb", ("xvfb", "xorg-x11-server-Xvfb", "xorg-server-xvfb", "xorg-x11-server-Xvfb"))
 _FONT = Need("a font", ("fonts-dejavu-core", "dejavu-sans-fonts", "ttf-dejavu", "dejavu-fonts"))
-_QT_LIBRARIES = (
+QT_LIBRARIES = (
     _library("libEGL.so.1", "libegl1", "libglvnd"),
     _library("libGL.so.1", "libgl1", "libglvnd"),
     _library("libX11-xcb.so.1", "libx11-xcb1", "libx11"),
@@ -79,10 +79,14 @@ def ensure_venv_module() -> None:
 
 def ensure_window_libraries(*, for_tests: bool) -> None:
     if sys.platform == "linux":
-        missing = [need for need in _QT_LIBRARIES if not _loads(need.name)]
+        missing = [need for need in QT_LIBRARIES if not _loads(need.name)]
         if for_tests and not shutil.which("Xvfb"):
             missing += [_XVFB, _FONT]
         install(missing)
+
+
+def ensure_programs(needs: Iterable[Need]) -> None:
+    install(need for need in needs if not shutil.which(need.name))
 
 
 def ensure_compiler() -> None:

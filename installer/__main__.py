@@ -1,0 +1,5 @@
+import sys
+
+from installer.bundle.main import main
+
+sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,1 @@
+"""The double-click installers. Only the standard library may be imported here."""

@@ -1,0 +1,32 @@
+"""Run by an installed Lorikeet: where a model's layers lie, and what it says, with an adapter."""
+
+import json
+import tempfile
+from pathlib import Path
+
+from app.chat.core import Core
+from app.chat.records import AdapterChoice, VoiceChoice
+from app.chat.reply import Request
+from app.chat.turns import Turn
+from app.models import synthetic
+from app.paths import Paths
+from app.progress import Progress
+from app.settings import EngineSettings, Sampling
+
+with tempfile.TemporaryDirectory() as scratch, Core(Paths.under(home := Path(scratch))) as core:
+    checkpoint = synthetic.write_checkpoint(home / "tiny", synthetic.TINY)
+    model = core.models.add(checkpoint, Progress(), quant="f16")
+    folder = synthetic.write_adapter(home / "lora", synthetic.linear_shapes(synthetic.TINY))
+    adapter = AdapterChoice(id=core.adapters.add(folder, Progress()).id)
+    for layers, flash_attn in ((0, "off"), (2, "off"), (2, "on"), ("auto", "off"), ("auto", "on")):
+        request = Request(
+            (Turn("user", "Hello"),),
+            VoiceChoice(model_id=model.id, adapters=(adapter,)),
+            EngineSettings(gpu_layers=layers, flash_attn=flash_attn, context=256),
+            Sampling(temperature=0, max_tokens=1),
+            top_logprobs=5,
+        )
+        top = core.writer.write(request, Progress()).logprobs[0].top
+        loaded = core.engine.loaded
+        on_gpu = loaded.allocated.get("Vulkan0", 0)
+        print(json.dumps([loaded.gpu_layers, on_gpu, [token.logprob for token in top]]))

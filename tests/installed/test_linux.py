@@ -1,0 +1,138 @@
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from installer.bundle import imports
+from installer.bundle.steps import cached
+from installer.bundle.targets import Target
+from tests.support.installed import copy_driver, download, self_test, sh
+
+LINUX = Target("linux")
+INSTALL = ("apt-get", "install", "-y", "--no-install-recommends")
+
+
+@pytest.fixture
+def root(tmp_path):
+    """A Debian 12 with nothing in it but apt."""
+
+    def bootstrap(folder):
+        sources = sh("apt-get", "indextargets", "--format", "$(REPO_URI)", "Label: Debian")
+        sh("debootstrap", "--variant=minbase", "bookworm", folder, sources.split()[0])
+
+    sh("cp", "-a", cached("debian", "bookworm", bootstrap), root := tmp_path / "root")
+    for name in ("hosts", "resolv.conf"):
+        shutil.copy(Path("/etc", name), root / "etc")
+    return root
+
+
+def inside(root, *command):
+    """The mount ends with the command."""
+    env = [f"DISPLAY={os.environ['DISPLAY']}", "PATH=/usr/sbin:/usr/bin", "HOME=/tmp/user"]
+    env += ["LANG=C.UTF-8", "DEBIAN_FRONTEND=noninteractive"]
+    entering = ["unshare", f"--root={root}", "--mount-proc"]
+    return [*entering, "env", "-i", *env, *command]
+
+
+def test_the_deb_passes_lintian():
+    assert not re.search(r"^E:", sh("lintian", "--fail-on", "error", download(LINUX, ".deb")), re.M)
+
+
+def test_the_deb_installs_runs_offloads_and_purges_in_a_bare_root(root, photograph):
+    def run(*command):
+        return sh(*inside(root, *command))
+
+    as_user = ("setpriv", "--reuid=1000", "--regid=1000", "--clear-groups")
+    lorikeet = partial(run, *as_user, "lorikeet")
+    shutil.copy(download(LINUX, ".deb"), root / "lorikeet.deb")
+    run("apt-get", "update")
+    run(*INSTALL, "/lorikeet.deb")
+    assert [device["name"] for device in self_test(lorikeet)["devices"]] == ["CPU"]
+    for file in imports.binaries(LINUX, root / "usr/lib/lorikeet"):
+        if ".libs" not in file.parent.name and "vulkan" not in file.name:  # Those have no own path.
+            assert "not found" not in run("ldd", Path("/", file.relative_to(root))), file
+    sh("desktop-file-validate", root / "usr/share/applications/lorikeet.desktop")
+    about = subprocess.run(
+        ["appstreamcli", "validate-tree", "--no-net", root], capture_output=True, text=True
+    )
+    assert set(re.findall(r"^ *[EW]: \S+ (\S+)", about.stdout, re.M)) == {"url-homepage-missing"}
+    with subprocess.Popen(inside(root, *as_user, "lorikeet", "open")) as window:
+        try:
+            photograph("deb")
+        finally:
+            window.terminate()
+    assert window.returncode == 0
+
+    run("dpkg", "-i", "/lorikeet.deb")  # an upgrade
+    run(*INSTALL, "mesa-vulkan-drivers")
+    copy_driver(packages := root / "usr/lib/lorikeet" / LINUX.packages)
+    on_lavapipe = ("env", "GGML_VK_VISIBLE_DEVICES=0", *as_user, "lorikeet")
+    cpu, *others = map(json.loads, run(*on_lavapipe, "-m", "tests.installed.offload").splitlines())
+    assert [(layers, held > 0) for layers, held, _ in (cpu, *others)] == [
+        (0, False),
+        *[(2, True)] * 2,
+        *[(3, True)] * 2,
+    ]
+    assert [top for _, _, top in others] == [pytest.approx(cpu[2], abs=0.02)] * 4
+    shutil.rmtree(packages / "tests")
+
+    run("apt-get", "purge", "-y", "lorikeet")
+    assert sh("find", root / "usr", root / "etc", "-iname", "*lorikeet*") == ""
+    assert (root / "tmp/user/.local/share/Lorikeet/lorikeet.sqlite3").exists()
+
+
+@pytest.fixture(scope="module")
+def portable(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("portable") / 'prögrams 目录 "$%'
+    folder.mkdir()
+    sh("tar", "-xf", download(LINUX, ".tar.xz"), "-C", folder)
+    return folder / "lorikeet"
+
+
+@pytest.mark.parametrize("locale", ["C", "C.UTF-8"])
+def test_the_archive_runs_anywhere_and_ignores_other_pythons(portable, display, tmp_path, locale):
+    (tmp_path / "app.py").write_text("raise SystemExit('the wrong app')")
+    (tmp_path / "link").symlink_to(portable / "bin" / "lorikeet")
+    env = os.environ | {"PYTHONHOME": "/nowhere", "PYTHONPATH": str(tmp_path), "LC_ALL": locale}
+    self_test(partial(sh, "./link", cwd=tmp_path, env=env))
+
+
+def test_stripping_has_broken_no_package(portable):
+    modules = (
+        "PIL.Image, PIL._avif, PIL._webp, cryptography.fernet, llguidance, pypdfium2, ssl, lzma"
+    )
+    sh(portable / "bin" / "lorikeet", "-m", "timeit", "-n1", "-r1", f"import {modules}")
+
+
+def test_the_archive_adds_itself_to_the_menu(portable, tmp_path, photograph):
+    env = os.environ | {"XDG_DATA_HOME": str(share := tmp_path / "share")}
+    sh(portable / "add-to-menu.sh", env=env)
+    sh("desktop-file-validate", entry := share / "applications" / "lorikeet.desktop")
+    (line,) = re.findall(r'^Exec="(.*)" open %F$', entry.read_text(), re.M)
+    program = re.sub(r"\\(.)", r"\1", line.replace("\\\\", "\\")).replace("%%", "%")
+    assert program == str(portable / "bin" / "lorikeet")
+    sh(portable / "add-to-menu.sh", "--remove", env=env)
+    assert list(share.rglob("*lorikeet*")) == []
+
+
+@pytest.mark.parametrize(
+    ("cpu", "has", "lacks"), [("Nehalem", "SSE3", "AVX"), ("SandyBridge", "AVX", "AVX2")]
+)
+def test_it_runs_on_a_cpu_without_avx2(portable, display, tmp_path, cpu, has, lacks):
+    """qemu does not follow exec, so the engine is started through it too."""
+    command = shlex.join(["qemu-x86_64", "-cpu", cpu, str(portable / "bin" / "lorikeet")])
+    (emulated := tmp_path / "lorikeet").write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+    emulated.chmod(0o755)
+    hook = portable / LINUX.packages / "sitecustomize.py"
+    hook.write_text(f"import sys; sys.executable = {str(emulated)!r}")
+    try:
+        features = self_test(partial(sh, emulated))["cpu_features"]
+    finally:
+        hook.unlink()
+    assert (has in features, lacks in features) == (True, False)
