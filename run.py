@@ -4,6 +4,7 @@
 python3 run.py                 open the window
 python3 run.py test [ARGS]     run the tests; ARGS go to pytest
 python3 run.py test --gpu      run the offload checks on this machine's GPU
+python3 run.py test --campaign run the fault campaign in full
 python3 run.py check           run ruff, mypy and import-linter
 python3 run.py setup           set up, and run nothing
 python3 run.py COMMAND ...     run a lorikeet command, such as doctor

@@ -3,6 +3,8 @@
 import errno
 import sqlite3
 
+DISK_FULL = "The disk is full. Free some space and try again."
+
 
 class UserError(Exception):
     """Something is wrong outside the program. The message names the cause and what to do."""
@@ -26,14 +28,16 @@ def explain(error: BaseException) -> str | None:
         return str(error)
     if isinstance(error, MemoryError):
         return "There is not enough memory. Close other programs and try again."
+    if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL:
+        return DISK_FULL
     if isinstance(error, sqlite3.OperationalError) or type(error) is sqlite3.DatabaseError:
         return (
             f"Lorikeet's database could not be used ({error}). "
             "Check that its folder is writable and that the disk has room."
         )
     if isinstance(error, OSError):
-        if error.errno == errno.ENOSPC:
-            return "The disk is full. Free some space and try again."
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            return DISK_FULL
         where = f"{error.filename}: " if error.filename else ""
         return f"{where}{error.strerror or error}. Check the path and its permissions."
     return None

@@ -1,20 +1,23 @@
-"""Reading text as people save it, and writing files so that none is ever half made."""
+"""Reading text as people save it, and checking files and disks."""
 
 import codecs
 import hashlib
 import json
 import re
 import shutil
-import tempfile
-import uuid
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from app.errors import TryAgain, UserError
 from app.wording import size_text
 
+MOST_BYTES = 256_000_000  # of a config, a tokenizer, a template or a set of prompts
+MOST_NESTING = 100
+_CHECK_THE_FILE = "Check that it is the right file."
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_ESCAPES = re.compile(r"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE)
 _LFS_POINTER = b"version https://git-lfs"
 _HIGH_BYTES = re.compile(rb"[\x80-\xff]+")
 _CODE_PAGES = [
@@ -41,13 +44,23 @@ def check_not_placeholder(path: Path) -> None:
         )
 
 
+def check_size(name: str, size: int, most: int, remedy: str = _CHECK_THE_FILE) -> None:
+    if size > most:
+        raise UserError(f"{name} holds more than {size_text(most)}. {remedy}")
+
+
+def read_bytes(path: Path) -> bytes:
+    check_size(path.name, path.stat().st_size, MOST_BYTES)
+    return path.read_bytes()
+
+
 def read_text(path: Path) -> str:
-    return decode_text(path.read_bytes(), path.name)
+    return decode_text(read_bytes(path), path.name)
 
 
 def read_any_text(path: Path) -> str:
     """Read prose, which unlike a config is often saved in a legacy code page."""
-    return decode_any_text(path.read_bytes(), path.name)
+    return decode_any_text(read_bytes(path), path.name)
 
 
 def decode_any_text(data: bytes, name: str) -> str:
@@ -108,10 +121,29 @@ def decode_text(data: bytes, name: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def without_lone_surrogates(json_text: str) -> str:
+    """JSON can spell half of a character, which nothing that we write to could hold."""
+    if not _SURROGATE.search(json_text):
+        return json_text
+    return _ESCAPES.sub(lambda found: "\\ufffd" if found[1] else found[0], json_text)
+
+
+def shallow(value: Any) -> Any:
+    """Return parsed JSON, unless it is nested so deeply that using it could overflow the stack."""
+    level = [value]
+    for _ in range(MOST_NESTING + 1):
+        if not (level := [item for item in level if isinstance(item, dict | list)]):
+            return value
+        level = [
+            inner for item in level for inner in (item.values() if type(item) is dict else item)
+        ]
+    raise ValueError(f"nested more than {MOST_NESTING} deep")
+
+
 def read_json(path: Path) -> dict[str, Any]:
     check_not_placeholder(path)
     try:
-        value = json.loads(read_text(path))
+        value = shallow(json.loads(without_lone_surrogates(read_text(path))))
     except (ValueError, RecursionError) as error:
         raise UserError(
             f"{path.name} is not valid JSON ({error}). Repair it, or get the file again."
@@ -175,23 +207,3 @@ def remove_files(paths: Iterable[Path]) -> None:
     for path in list(paths):
         with suppress(OSError):
             path.unlink()
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Give a scratch path that takes the place of `path` only if the block succeeds."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{uuid.uuid4().hex}.part")
-    try:
-        yield scratch
-        scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
-
-
-@contextmanager
-def scratch_folder(parent: Path) -> Iterator[Path]:
-    """Give a temporary folder on the same disk as `parent`, so that moves out of it are atomic."""
-    parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(".part", ".", parent, ignore_cleanup_errors=True) as folder:
-        yield Path(folder)

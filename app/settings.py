@@ -1,5 +1,6 @@
 """Settings: their valid values, the file that saves them, and what overrides that file."""
 
+import contextlib
 import json
 import os
 import time
@@ -11,7 +12,8 @@ from filelock import FileLock
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from app.errors import UserError
-from app.files import read_json, replacing
+from app.files import read_json
+from app.scratch import replacing
 from app.wording import well_formed
 
 Auto = Literal["auto"]
@@ -156,8 +158,7 @@ class SettingsFile:
             saved = self._read()
             settings = Settings.model_validate(saved | sections)
             saved |= settings.model_dump(mode="json", include=set(sections))
-            with replacing(self._path) as scratch:
-                scratch.write_text(json.dumps(saved, indent=2) + "\n", encoding="utf-8")
+            self._write(saved)
         return settings
 
     def _read(self) -> dict[str, Any]:
@@ -165,15 +166,37 @@ class SettingsFile:
             return {}
         try:
             saved = read_json(self._path)
-            Settings.model_validate(saved)
         except UserError as error:
-            return self._set_aside(str(error))
-        except ValidationError as error:
-            key = ".".join(map(str, error.errors()[0]["loc"][:2]))
-            return self._set_aside(f"{self._path.name} has an invalid value for {key}.")
+            self._set_aside(f"{error} The default settings are in use")
+            return {}
+        if invalid := _drop_invalid(saved):
+            self._set_aside(
+                f"{self._path.name} has an invalid value for {', '.join(invalid)}. "
+                "The default is in use for that"
+            )
+            self._write(saved)
         return saved
 
-    def _set_aside(self, cause: str) -> dict[str, Any]:
-        kept = self._path.replace(self._path.with_suffix(f".damaged-{time.time_ns()}.json"))
-        self.problem = f"{cause} The default settings are in use, and the file was kept as {kept}."
-        return {}
+    def _write(self, saved: dict[str, Any]) -> None:
+        with replacing(self._path) as scratch:
+            scratch.write_text(json.dumps(saved, indent=2) + "\n", encoding="utf-8")
+
+    def _set_aside(self, problem: str) -> None:
+        kept = self._path.with_suffix(f".damaged-{time.time_ns()}.json")
+        with contextlib.suppress(FileNotFoundError):  # Another process has just done so.
+            self._path.replace(kept)
+            self.problem = f"{problem}, and the file was kept as {kept}."
+
+
+def _drop_invalid(saved: dict[str, Any]) -> list[str]:
+    """Take out each value that cannot be used, and return their names."""
+    try:
+        Settings.model_validate(saved)
+    except ValidationError as error:
+        places = list(dict.fromkeys(tuple(map(str, e["loc"][:2])) for e in error.errors()))
+        for name, *inner in places:
+            if not (inner and isinstance(section := saved.get(name), dict) and inner[0] in section):
+                section, inner = saved, [name]
+            section.pop(inner[0], None)
+        return [".".join(place) for place in places]
+    return []

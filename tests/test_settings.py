@@ -27,6 +27,16 @@ def test_a_damaged_file_is_set_aside(tmp_path, text):
     assert (kept.read_text(), kept.name in file.problem) == (text, True)
 
 
+def test_one_invalid_value_costs_no_other(tmp_path):
+    saved = {"theme": "dark", "text_size": "big", "engine": {"threads": -1, "context": 64}}
+    (path := tmp_path / "settings.json").write_text(json.dumps(saved))
+    for _ in range(2):
+        assert SettingsFile(path).load() == Settings(
+            theme="dark", engine=EngineSettings(context=64)
+        )
+    assert [json.loads(kept.read_text()) for kept in tmp_path.glob("*damaged*")] == [saved]
+
+
 def test_variables(monkeypatch):
     monkeypatch.setenv("LORIKEET_FLASH_ATTN", " OFF ")
     monkeypatch.setenv("LORIKEET_GPU_LAYERS", "12")

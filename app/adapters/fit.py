@@ -43,6 +43,8 @@ def judge(adapter: AdapterFacts, model: Model, header: Gguf) -> Fit:
 def _misfit(adapter: AdapterFacts, header: Gguf) -> str | None:
     if header.architecture not in ARCHITECTURES.values():
         return f"adapters run on {FAMILIES} models, while this is {header.architecture}"
+    if f"{EMBEDDING}.weight" not in header.tensors:
+        return "this model's file lacks its embedding, so it is damaged"
     if adapter.architecture not in (None, header.architecture):
         return f"it is for the {adapter.architecture} architecture, not {header.architecture}"
     shapes = {f"{m}.weight": s[::-1] if m == EMBEDDING else s for m, s in adapter.shapes.items()}

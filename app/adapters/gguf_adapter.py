@@ -15,7 +15,7 @@ from app.wording import some_of
 
 def read_gguf_adapter(path: Path) -> Lora:
     file = read_gguf(path)
-    if file.text("general.type") != "adapter":
+    if not file.is_adapter:
         raise UserError("This GGUF is a model, not an adapter. Add it as a model.")
     if file.text("adapter.type") != "lora":
         raise refusal([f"its adapter.type is {file.text('adapter.type') or 'missing'}, not lora"])

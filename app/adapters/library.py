@@ -17,12 +17,13 @@ from app.adapters.places import Place, open_place
 from app.adapters.preparer import Preparer
 from app.database import Database, new_id
 from app.errors import UserError, explain
-from app.files import scratch_folder, sha256
+from app.files import sha256
 from app.models import names
 from app.models.library import Model, ModelLibrary
 from app.models.sources import HubSource, parse_source
 from app.paths import Paths
 from app.progress import Progress
+from app.scratch import pending, scratch_folder, sweep
 
 _VERSIONS = """
     SELECT adapters.*, facts, adapter_versions.digest AS version
@@ -127,7 +128,7 @@ class AdapterLibrary:
             adapter = replace(adapter, name=name or adapter.name)
             model = self.first_that_runs(adapter, models, must_fit, progress)
             progress.check()
-            with self._database.transaction():
+            with self._pending(adapter.digest), self._database.transaction():
                 entry = self._earlier(place.source, name) or self._create(adapter, name)
                 self._record(entry, adapter, model.id if model else entry.model_id)
         self._forget_if_unused(entry.digest)
@@ -184,7 +185,7 @@ class AdapterLibrary:
         """Take the entry from its source again: one checkpoint, or with None always the latest."""
         place = self.place(entry.source, progress)
         taken = self._taken(place, checkpoint, entry.facts.accepted, progress)
-        with taken as version, self._database.transaction():
+        with taken as version, self._pending(version.digest), self._database.transaction():
             if (present := self.get(entry.id)) is None:
                 raise UserError(f"{entry.name} is no longer in the library. Add it again.")
             self._record(present, version, present.model_id)
@@ -241,17 +242,31 @@ class AdapterLibrary:
 
     def remove(self, adapter: Adapter) -> None:
         """Delete an entry and our copies. The files that it was added from are not touched."""
-        with self._database.transaction():
-            unshared = self._database.rows(
-                "SELECT digest FROM adapter_versions WHERE adapter_id = ? "
-                "EXCEPT SELECT digest FROM adapter_versions WHERE adapter_id != ?",
-                adapter.id,
-                adapter.id,
-            )
-            self._database.rows("DELETE FROM adapters WHERE id = ?", adapter.id)
-        for (digest,) in unshared:
-            shutil.rmtree(self._paths.adapters / digest, ignore_errors=True)
-            self._preparer.forget(digest)
+        with contextlib.ExitStack() as marks:
+            with self._database.transaction():
+                unshared = self._database.rows(
+                    "SELECT digest FROM adapter_versions WHERE adapter_id = ? "
+                    "EXCEPT SELECT digest FROM adapter_versions WHERE adapter_id != ?",
+                    adapter.id,
+                    adapter.id,
+                )
+                for (digest,) in unshared:
+                    marks.enter_context(self._pending(digest))
+                self._database.rows("DELETE FROM adapters WHERE id = ?", adapter.id)
+            for (digest,) in unshared:
+                shutil.rmtree(self._paths.adapters / digest, ignore_errors=True)
+                self._preparer.forget(digest)
+
+    def _pending(self, digest: str) -> contextlib.AbstractContextManager[None]:
+        return pending(self._paths.adapters / digest)
+
+    def sweep(self) -> None:
+        def is_needed(folder: Path) -> bool:
+            with self._database.transaction():  # Another process may be adding the same files.
+                query = "SELECT 1 FROM adapter_versions WHERE digest = ?"
+                return bool(self._database.rows(query, folder.name))
+
+        sweep(self._paths.adapters, is_needed)
 
     def _forget_if_unused(self, digest: str) -> None:
         lent = any(adapter.digest == digest for adapter in self._borrowed.copy().values())

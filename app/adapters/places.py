@@ -5,7 +5,6 @@ import hashlib
 import os
 import shutil
 import zipfile
-import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -13,8 +12,10 @@ from pathlib import Path, PurePosixPath
 from app.adapters import layout
 from app.adapters.layout import CHECKPOINT, CONFIG, GGUF, SNAPSHOT, WEIGHTS, Selection
 from app.errors import UserError
-from app.files import check_not_placeholder, check_room
+from app.files import check_not_placeholder, check_room, check_size
 from app.formats.gguf_file import check_not_old_format, has_gguf_magic, read_gguf
+from app.formats.tensors import MOST_WEIGHT_BYTES
+from app.formats.zip_file import opened_zip
 from app.models import names
 from app.models.download_queue import Download, DownloadQueue
 from app.models.facts import stamp
@@ -100,16 +101,9 @@ class _Zip(Place):
     @contextlib.contextmanager
     def _opened(self) -> Iterator[tuple[zipfile.ZipFile, dict[str, zipfile.ZipInfo]]]:
         check_not_placeholder(self._path)
-        try:
-            with zipfile.ZipFile(self._path) as archive:
-                yield archive, _members(archive)
-        except (zipfile.BadZipFile, zlib.error, EOFError, UnicodeError) as error:
-            raise UserError(f"{self._path.name} is truncated or damaged. Get it again.") from error
-        except (RuntimeError, NotImplementedError) as error:
-            raise UserError(
-                f"{self._path.name} has a password or an unusual compression. "
-                "Unpack it, and add the folder."
-            ) from error
+        damaged = f"{self._path.name} is truncated or damaged. Get it again."
+        with opened_zip(self._path, damaged) as archive:
+            yield archive, _members(archive)
 
     def select(self, checkpoint: str | None = None) -> Selection:
         with self._opened() as (_, members):
@@ -118,6 +112,7 @@ class _Zip(Place):
     def fetch(self, selection: Selection, into: Path, progress: Progress) -> None:
         with self._opened() as (archive, members):
             done, total = 0, sum(members[path].file_size for path in selection.files.values())
+            check_size(self._path.name, total, MOST_WEIGHT_BYTES)
             check_room(into, total)
             for name, path in selection.files.items():
                 with archive.open(members[path]) as packed, (into / name).open("wb") as file:
@@ -194,7 +189,7 @@ def open_place(source: Path | HubSource, queue: DownloadQueue, progress: Progres
 
 
 def _check_is_adapter(path: Path) -> None:
-    if read_gguf(path).text("general.type") != "adapter":
+    if not read_gguf(path).is_adapter:
         raise UserError(f"{path.name} is a model, not an adapter. Add it as a model.")
 
 
@@ -224,5 +219,5 @@ def looks_like_adapter(path: Path) -> bool:
         ggufs = [p for p in listing if p.lower().endswith(".gguf") and "/" not in p]
         return len(ggufs) == 1 and looks_like_adapter(path / ggufs[0])
     if has_gguf_magic(path):
-        return read_gguf(path).text("general.type") == "adapter"
+        return read_gguf(path).is_adapter
     return path.suffix.lower() == ".zip" or _is_part_of_adapter(path)

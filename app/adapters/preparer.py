@@ -19,11 +19,12 @@ from app.adapters.packing import pack
 from app.adapters.writer import write_pairs
 from app.engine.voice import AdapterFile, ModelFile, Voice
 from app.errors import UserError
-from app.files import modified_or_zero, remove_files, replacing
+from app.files import modified_or_zero, remove_files
 from app.formats.gguf_file import Gguf, read_gguf
 from app.models.library import Model, ModelLibrary
 from app.paths import Paths
 from app.progress import Progress
+from app.scratch import replacing
 from app.wording import size_text
 
 Stack = Sequence[tuple[Adapter, float]]
@@ -78,7 +79,7 @@ class Preparer:
         return [model for model, fit in fits if not fit.problem]
 
     def _name(self, owner: str, model: Model) -> str:
-        return f"{owner}-{_CONVERSION}-{model.facts.fingerprint[:16]}"
+        return f"{owner}-{_CONVERSION}-{model.facts.cache_key}"
 
     def _file(self, owner: str, model: Model, suffix: str = "gguf") -> Path:
         return self._paths.engine_adapters / f"{self._name(owner, model)}.{suffix}"

@@ -23,7 +23,8 @@ from app.models.catalogue import read_catalogue
 from app.models.library import Model, ModelLibrary
 from app.paths import RESOURCES, Paths
 from app.progress import Progress
-from app.settings import SettingsFile
+from app.scratch import sweep
+from app.settings import EngineSettings, SettingsFile
 
 if TYPE_CHECKING:
     from app.chat.transfer.service import Transfer
@@ -54,6 +55,11 @@ class Core:
         self.speakers = Speakers(self.models, self.adapters, self.preparer, self.engine)
         self.writer = Writer(self.speakers, self.engine)
         self.shader = Shader(self.speakers, self.engine)
+        self.models.sweep()
+        self.adapters.sweep()
+        caches = (paths.cache, paths.engine_adapters, paths.derived_models, paths.states)
+        for folder in {paths.data, paths.data / "backups", paths.config, *caches}:
+            sweep(folder, lambda marked: True)
 
     @functools.cached_property
     def transfer(self) -> "Transfer":
@@ -66,6 +72,10 @@ class Core:
         from app.models.finder import Finder
 
         return Finder(self._database, self.models)
+
+    def engine_settings(self) -> EngineSettings:
+        """Return the saved ones, as variables override them."""
+        return self.settings.load().engine.with_environment()
 
     def request(
         self, history: Sequence[Message], voice: VoiceChoice, owner: str | None = None

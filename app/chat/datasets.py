@@ -7,6 +7,7 @@ from typing import Any
 
 from app.chat.turns import Turn
 from app.errors import UserError
+from app.files import shallow, without_lone_surrogates
 from app.wording import well_formed
 
 _ROLES = {
@@ -39,11 +40,13 @@ class Record:
 
 def json_values(text: str, name: str) -> Iterator[tuple[str, Any]]:
     """Yield each value of JSON Lines, or of one JSON array, with where it stands."""
+    text = without_lone_surrogates(text)
     decoder, at, line, counted_to = json.JSONDecoder(), 0, 1, 0
     while (at := _skip_space(text, at)) < len(text):
         line, counted_to = line + text.count("\n", counted_to, at), at
         try:
-            value, at = decoder.raw_decode(text, at)
+            value, end = decoder.raw_decode(text, at)
+            value, at = shallow(value), end
         except (ValueError, RecursionError) as error:
             # A line of JSON Lines that is cut short is noticed only on the next one.
             is_indented = text.startswith(("[", "{\n"), at)
@@ -121,6 +124,8 @@ def _turns(value: Any, role: str, where: str) -> list[Turn]:
 
 def _text(value: Any, where: str) -> str:
     if isinstance(value, list):
+        if any(isinstance(part, dict) and "image" in str(part.get("type")) for part in value):
+            raise UserError(f"{where} has an image, which only Lorikeet's own JSON can bring in.")
         parts = (part.get("text") if isinstance(part, dict) else part for part in value)
         return "".join(_text(None if isinstance(part, list) else part, where) for part in parts)
     if isinstance(value, str):

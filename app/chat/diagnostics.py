@@ -36,7 +36,7 @@ def report(paths: Paths, build: Build | None = None) -> dict[str, Any]:
         "problems": [],
     }
     try:
-        workers = SettingsFile(paths.settings).load().engine.with_environment().rpc
+        workers = (file := SettingsFile(paths.settings)).load().engine.with_environment().rpc
         build = build or describe_build(listed(workers))
     except UserError as error:
         return found | {"problems": [str(error)]}
@@ -45,7 +45,7 @@ def report(paths: Paths, build: Build | None = None) -> dict[str, Any]:
     return found | {
         "cpu_features": list(build.cpu_features),
         "devices": [asdict(device) for device in build.devices],
-        "notes": [note] if note else [],
+        "notes": list(filter(None, [file.problem, note])),
     }
 
 

@@ -1,8 +1,6 @@
 """A file that is attached to a message: an image, or the text of code, PDF, Word or the like."""
 
 import threading
-import zipfile
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from xml.etree import ElementTree
@@ -10,9 +8,10 @@ from xml.etree import ElementTree
 from app.chat.pictures import is_picture, read_picture
 from app.chat.records import Attachment, Passage
 from app.errors import UserError
-from app.files import decode_any_text
+from app.files import check_size, decode_any_text
+from app.formats.zip_file import opened_zip, read_member
 from app.progress import Progress
-from app.wording import size_text, well_formed
+from app.wording import well_formed
 
 MOST_FILE_BYTES, MOST_TEXT_BYTES, _MOST_XML_BYTES = 500_000_000, 20_000_000, 200_000_000
 _OLD_OFFICE, _ZIP = b"\xd0\xcf\x11\xe0", b"PK\x03\x04"
@@ -63,8 +62,7 @@ def read_document(path: Path, progress: Progress) -> Attachment:
 
 
 def _check_size(name: str, size: int, most: int) -> None:
-    if size > most:
-        raise UserError(f"{name} holds more than {size_text(most)}. Attach the part that you need.")
+    check_size(name, size, most, "Attach the part that you need.")
 
 
 def _pdf_pages(path: Path, progress: Progress) -> Iterator[str]:
@@ -89,29 +87,22 @@ def _pdf_pages(path: Path, progress: Progress) -> Iterator[str]:
 
 
 def _word_text(path: Path) -> str:
+    damaged = f"{path.name} is a damaged Word file. Save it again."
+    with opened_zip(path, damaged) as archive:
+        if _WORD_PARTS[0] not in (names := archive.namelist()):
+            raise UserError(
+                f"{path.name} is an archive or a spreadsheet, not a Word file. "
+                "Attach text, code, PDF or Word files."
+            )
+        parts = [archive.getinfo(name) for name in _WORD_PARTS if name in names]
+        _check_size(path.name, sum(info.file_size for info in parts), _MOST_XML_BYTES)
+        sources = [read_member(archive, info) for info in parts]
+    # Word records where it last broke the pages. Other programs record only forced breaks.
+    rendered = b"lastRenderedPageBreak" in sources[0]
     try:
-        with zipfile.ZipFile(path) as archive:
-            if _WORD_PARTS[0] not in archive.namelist():
-                raise UserError(
-                    f"{path.name} is an archive or a spreadsheet, not a Word file. "
-                    "Attach text, code, PDF or Word files."
-                )
-            parts = [
-                info for name in _WORD_PARTS for info in archive.infolist() if info.filename == name
-            ]
-            _check_size(path.name, sum(info.file_size for info in parts), _MOST_XML_BYTES)
-            sources = [archive.read(info) for info in parts]
-        # Word records where it last broke the pages. Other programs record only forced breaks.
-        rendered = b"lastRenderedPageBreak" in sources[0]
         return "".join(_word_node(ElementTree.fromstring(source), rendered) for source in sources)
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        EOFError,
-        RuntimeError,
-        ElementTree.ParseError,
-    ) as error:
-        raise UserError(f"{path.name} is a damaged Word file. Save it again.") from error
+    except (ElementTree.ParseError, RecursionError, LookupError, ValueError) as error:
+        raise UserError(damaged) from error
 
 
 def _word_node(node: ElementTree.Element, rendered: bool) -> str:

@@ -15,10 +15,11 @@ from app.chat.templates import jinja_source
 from app.engine.tokenizer import is_sentencepiece
 from app.engine.voice import Voice
 from app.errors import UserError
-from app.files import check_writable, replacing
+from app.files import check_writable
 from app.formats import gguf_keys
 from app.formats.gguf_file import Gguf, read_gguf_set
 from app.progress import Progress
+from app.scratch import replacing
 
 _USUALLY_WITH_BOS = ("llama3", "llama-v3", "llama-bpe", "tekken")  # as llama.cpp assumes
 _EOS = "tokenizer.ggml.eos_token_id"

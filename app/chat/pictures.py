@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from app.chat.records import Attachment, Picture
-from app.errors import UserError
-from app.files import check_not_placeholder
-from app.wording import size_text, well_formed
+from app.files import check_not_placeholder, check_size
+from app.wording import well_formed
 
 _MOST_BYTES = 200_000_000
 _STARTS = (b"\x89PNG\r\n", b"\xff\xd8\xff", b"GIF87a", b"GIF89a", b"II*\0", b"MM\0*")
@@ -22,8 +21,7 @@ def is_picture(start: bytes) -> bool:
 def read_picture(path: Path) -> Attachment:
     name = well_formed(path.name)
     check_not_placeholder(path)
-    if path.stat().st_size > _MOST_BYTES:
-        raise UserError(f"{name} is larger than {size_text(_MOST_BYTES)}. Scale it down first.")
+    check_size(name, path.stat().st_size, _MOST_BYTES, "Scale it down first.")
     return picture_from(path.read_bytes(), name)
 
 

@@ -44,7 +44,7 @@ def title_from(text: str) -> str:
 
 
 class ConversationStore:
-    def __init__(self, database: Database, on_delete: Callable[[str], None]) -> None:
+    def __init__(self, database: Database, on_delete: Callable[[str], object] = bool) -> None:
         """`on_delete` is given each conversation that has lost any of its text."""
         self._on_delete = on_delete
         self._database = database
@@ -114,12 +114,18 @@ class ConversationStore:
     def restore(self, conversation_id: str) -> None:
         self._database.update("conversations", conversation_id, deleted_at=None)
 
-    def purge(self, older_than: float = 0) -> None:
-        """Remove for good what was deleted more than so many seconds ago."""
-        before = time.time() - older_than
-        for table in ("conversations", "messages"):
-            if self._database.rows(f"SELECT 1 FROM {table} WHERE deleted_at <= ? LIMIT 1", before):
-                self._database.rows(f"DELETE FROM {table} WHERE deleted_at <= ?", before)
+    def purge(self) -> None:
+        """Remove for good what was deleted."""
+        found = [
+            table
+            for table in ("conversations", "messages")
+            if self._database.rows(f"SELECT 1 FROM {table} WHERE deleted_at NOT NULL LIMIT 1")
+        ]
+        for table in found:
+            self._database.rows(f"DELETE FROM {table} WHERE deleted_at NOT NULL")
+        for index in ("message_words", "title_words") if found else ():
+            # Until it is merged, the search index only marks their words as deleted.
+            self._database.rows(f"INSERT INTO {index} ({index}) VALUES ('optimize')")
 
     def append(
         self,

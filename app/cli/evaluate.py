@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from app.chat import eval_tables
+from app.chat import eval_tables, loss_curve
 from app.chat.core import Core
 from app.chat.evaluation import (
     EVAL_SAMPLING,
@@ -21,9 +21,10 @@ from app.chat.records import VoiceChoice
 from app.cli import options
 from app.cli.console import ProgressDisplay, json_option, open_core, say
 from app.errors import Cancelled, UserError
-from app.files import check_writable, replacing
+from app.files import check_writable
 from app.models import names
 from app.progress import Progress
+from app.scratch import replacing
 from app.wording import inert
 
 _BAR = 30
@@ -109,7 +110,7 @@ def _write(results: Results, output: Path | None, plot: Path | None, as_json: bo
         eval_tables.write_table(results, output)
     if plot:
         with replacing(plot) as scratch:
-            scratch.write_text(eval_tables.as_svg(results), encoding="utf-8")
+            scratch.write_text(loss_curve.as_svg(results), encoding="utf-8")
     if as_json or not output:
         text = (eval_tables.as_json if as_json else eval_tables.as_markdown)(results)
         print(inert(text) if sys.stdout.isatty() else text, end="")

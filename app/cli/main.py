@@ -29,8 +29,9 @@ _COMMANDS = {
     "tune": "tune.tune",
     "chats": "chats.chats",
     "eval": "evaluate.evaluate",
-    "export": "voice.export",
-    "cache": "voice.cache",
+    "export": "export.export",
+    "cache": "cache.cache",
+    "restore": "restore.restore",
     "doctor": "doctor.doctor",
 }
 

@@ -4,7 +4,6 @@ from typing import Any
 
 import click
 
-from app.cli import options
 from app.cli.console import ProgressDisplay, json_option, open_core, print_json, print_table, say
 from app.models import quants, tuning
 from app.settings import Speed
@@ -14,12 +13,12 @@ from app.settings import Speed
 @click.option("--model", "model_name", metavar="NAME", help="Measure on this model.")
 @click.option("--dry-run", is_flag=True, help="Save nothing.")
 @json_option
-def tune(model_name: str | None, dry_run: bool, as_json: bool, **flags: Any) -> None:
+def tune(model_name: str | None, dry_run: bool, as_json: bool) -> None:
     """Find the quickest threads, batch size and quantization here, and save them."""
     with open_core() as core, ProgressDisplay() as display:
         model = None if model_name is None else core.models.named(model_name)
         file = core.models.current(model).file if model else None
-        settings = options.engine_settings(core, flags)
+        settings = core.engine_settings()
         found = tuning.tune(core.engine, file, settings, core.paths.cache, display.progress)
         if not dry_run:
             engine = core.settings.load().engine.changed(found.changes)

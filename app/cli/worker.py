@@ -8,6 +8,7 @@ import click
 from app.cli.console import say
 from app.engine import hardware, remote
 from app.engine.jobs import Lend
+from app.engine.starting import start_engine
 from app.errors import UserError
 from app.progress import Progress
 from app.settings import listed
@@ -25,7 +26,7 @@ def worker(host: str, port: int, devices: str, threads: int | None) -> None:
     """Lend this machine's memory and processors to another Lorikeet."""
     host, port = remote.free_endpoint(host, port)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    started = remote.start_engine([], Progress())
+    started = start_engine([], Progress())
     with started.process, contextlib.suppress(KeyboardInterrupt):
         build = started.build
         if not build.has_rpc:

@@ -9,7 +9,7 @@ from app.engine.events import Build, Event, Failed, Finished, Loaded, Working
 from app.engine.jobs import Image, Job, Quantize, Score, Spell, Tokenize, segments
 from app.engine.launcher import Launcher, Running
 from app.engine.process import EngineProcess
-from app.engine.remote import start_engine
+from app.engine.starting import start_engine
 from app.engine.voice import ModelFile, Voice
 from app.errors import Cancelled, UserError
 from app.files import remove_files

@@ -11,7 +11,7 @@ from app.engine.jobs import Load
 from app.engine.planning import Planner, remedy
 from app.engine.probe import TOLERANCE, Prober
 from app.engine.process import EngineProcess
-from app.engine.remote import Started, start_engine
+from app.engine.starting import Started, start_engine
 from app.engine.track_record import TrackRecord
 from app.engine.voice import ModelFile
 from app.errors import Cancelled, UserError
@@ -20,6 +20,7 @@ from app.progress import Progress
 from app.settings import EngineSettings, listed
 
 _SECONDS_TO_STOP = 10.0
+_SLOWEST_DISK = 100e6  # bytes a second
 _WRONG = (
     "This model gives wrong results on the GPU with these settings, so its replies so far may be "
     "garbled. It is loaded with safer ones from now on."
@@ -105,12 +106,15 @@ class Launcher:
         key: str,
         progress: Progress,
     ) -> Running:
+        size, watchdog = sum(t.size for t in header.tensors.values()), started.process.watchdog
+        # A model that does not fit in memory is read from the disk again for every token.
+        watchdog.patience += size / _SLOWEST_DISK
+        watchdog.patience_to_stop += size / _SLOWEST_DISK
         loaded = started.process.result(request, progress, "Loading the model")
-        size = sum(tensor.size for tensor in header.tensors.values())
         running = Running(started.process, settings, request, loaded, key, size)
         started.process.on_fault = lambda: self._went_wrong(running)
         if any(d.is_remote and d.name in dict(request.split) for d in started.build.devices):
-            started.process.patience = _SECONDS_TO_STOP
+            started.process.uses_workers, watchdog.patience_to_stop = True, _SECONDS_TO_STOP
         return running
 
     def _needs_check(self, running: Running) -> bool:

@@ -18,7 +18,7 @@ from app.engine.events import Build
 from app.engine.faults import DeviceFault
 from app.engine.ggml import LIBRARIES, bound, procedure
 from app.engine.jobs import MAX_OUTPUTS, TINY, Generate, Load, Quantize, slot_count
-from app.errors import UserError
+from app.errors import DISK_FULL, UserError
 from app.formats import gguf_keys
 from app.formats.tensors import Floats
 
@@ -108,9 +108,11 @@ def quantize(request: Quantize, report: Callable[[float, float], None]) -> None:
 
     params = c.llama_model_quantize_default_params()
     params.ftype, params.nthread, params.max_buf_size = request.file_type, request.threads, 1 << 28
-    with _watching_log(watch):
-        if c.llama_model_quantize(bytes(request.source), bytes(request.target), params):
-            raise failure("quantize the model")
+    # On Windows it opens its output by a name in the legacy code page, so it is given no folders.
+    with _watching_log(watch), contextlib.chdir(request.target.parent):
+        if c.llama_model_quantize(bytes(request.source), request.target.name.encode(), params):
+            error = failure("quantize the model")
+            raise UserError(DISK_FULL) if "iostream" in str(error) else error
 
 
 class Vocab:

@@ -2,17 +2,16 @@
 
 import contextlib
 import itertools
-import math
 import queue
 import signal
 import threading
-import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 from app.child import Child
 from app.engine.events import Ending, Event, Failed, Finished, Stopped, Working
-from app.engine.jobs import Cancel, Forget, Job, Request
+from app.engine.jobs import Cancel, Forget, Job, Lend, Priority, Quantize, Request
+from app.engine.watchdog import Watchdog
 from app.errors import Cancelled, UserError
 from app.progress import Progress
 
@@ -56,7 +55,8 @@ class EngineProcess:
         self._on_death = on_death
         self.on_fault: Callable[[], None] | None = None  # called when a job blames the device
         self.may_be_device = False  # whether a device may be what it died of
-        self.patience: float | None = None  # how long a job that uses a worker may take to stop
+        self.uses_workers = False  # llama.cpp waits for one for ever
+        self.watchdog = Watchdog(self._give_up)
         self._is_stuck = False
         self._ids = itertools.count()
         self._lock = threading.Lock()
@@ -87,14 +87,16 @@ class EngineProcess:
                 for request_id in indices:
                     inbox.put((request_id, ending))
         for request_id, index in indices.items():
+            if not isinstance(requests[index], Lend | Quantize):  # These may rightly be silent.
+                self.watchdog.expect(request_id)
             self._child.send((request_id, requests[index]))
-        unfinished, deadline = dict(indices), math.inf
+        unfinished = dict(indices)
 
         def stop() -> None:
-            nonlocal deadline
-            deadline = time.monotonic() + (self.patience or math.inf)
             for request_id, index in unfinished.copy().items():
-                if isinstance(requests[index], Job):
+                if isinstance(job := requests[index], Job):
+                    if job.priority != Priority.BACKGROUND or self.uses_workers:
+                        self.watchdog.hurry(request_id)
                     self._child.send((request_id, Cancel()))
                 else:  # Its caller ends the process if the work must end too.
                     inbox.put((request_id, Stopped()))
@@ -103,9 +105,6 @@ class EngineProcess:
             with progress.interrupted_by(stop):
                 while unfinished:
                     if (message := _next_in(inbox)) is None:
-                        if time.monotonic() > deadline:  # llama.cpp waits for a worker for ever.
-                            self._is_stuck = True
-                            self._child.kill()
                         continue
                     request_id, event = message
                     if (index := unfinished.get(request_id, -1)) >= 0:
@@ -132,17 +131,25 @@ class EngineProcess:
                 value = event.value
         return value
 
+    def _give_up(self) -> None:
+        self._is_stuck = True
+        self._child.kill()
+
     def _read(self) -> None:
         while (message := self._child.receive()) is not None:
             request_id, event = message
+            self.watchdog.heard(request_id, is_last=isinstance(event, Ending))
             if isinstance(event, Failed) and event.blames == "device" and self.on_fault:
                 self.on_fault()
             if inbox := self._waiting.get(request_id):
                 inbox.put(message)
         code, last_lines = self._child.close(), list(self._child.last_lines)
         cause = cause_of_death(code, last_lines)
-        cause = "a worker stopped answering" if self._is_stuck else cause
-        self.may_be_device = not (code == TERMINATED or self._is_stuck or _lost_worker(last_lines))
+        self.watchdog.close()
+        if self._is_stuck:
+            cause = "a worker stopped answering" if self.uses_workers else "it stopped answering"
+        is_excused = self._is_stuck and (self.uses_workers or self.watchdog.was_stopping)
+        self.may_be_device = not (code == TERMINATED or is_excused or _lost_worker(last_lines))
         with self._lock:
             ending = self._last_word = self._last_word or Failed(f"The engine stopped: {cause}.")
             inboxes = list(self._waiting.items())

@@ -7,7 +7,6 @@ import contextlib
 import hashlib
 import os
 import struct
-import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,7 +14,8 @@ from pathlib import Path
 
 import numpy as np
 
-from app.files import remove_files, replacing
+from app.files import modified_or_zero, remove_files, size_or_zero
+from app.scratch import replacing
 
 SHARED = "shared"  # the owner of what belongs to no stored conversation
 _TRAILER = struct.Struct(
@@ -23,7 +23,6 @@ _TRAILER = struct.Struct(
 )  # the counts of tokens and of the prompt's, and a CRC of the rest
 _MAGIC = b"LKV1"
 _CHUNK = 1 << 20
-_ABANDONED_SECONDS = 600
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,15 +53,8 @@ def clear(folder: Path) -> None:
 
 
 def trim(folder: Path, limit: int) -> None:
-    """Delete the least recently used until the rest fit, and what a killed engine left."""
-    found = []
-    for path in (*stored(folder), *folder.glob(".*.part")):
-        with contextlib.suppress(OSError):
-            status = path.stat()
-            if path.suffix == ".kv":
-                found.append((status.st_mtime_ns, status.st_size, path))
-            elif status.st_mtime < time.time() - _ABANDONED_SECONDS:
-                path.unlink()
+    """Delete the least recently used until the rest fit."""
+    found = [(modified_or_zero(path), size_or_zero(path), path) for path in stored(folder)]
     for _, size, path in sorted(found, reverse=True):
         if (limit := limit - size) < 0:
             remove_files([path])

@@ -13,6 +13,8 @@ from app.formats.gguf_file import Gguf
 from app.formats.tokenizer_files import REASONING_TAGS, TOOL_CALL_TAGS
 from app.wording import well_formed
 
+# For many vocabularies llama.cpp uses std::regex, which recurses for each character of a word.
+LONGEST_RUN, STACK_BYTES = 50_000, 128 << 20
 if TYPE_CHECKING:
     from app.engine.llama import Vocab
 
@@ -129,5 +131,10 @@ class Tokenizer:
         # llama.cpp always matches user-defined tokens. One still here must stay text, and the only
         # way to hide it is to cut through it.
         cuts = [0, *(match.start() + 1 for match in self._user_defined.finditer(text)), len(text)]
+        if len(text) > LONGEST_RUN:
+            runs = (m.span() for m in re.finditer(r"\s+|\S+", text) if len(m[0]) > LONGEST_RUN)
+            cuts = sorted(
+                [*cuts, *(at for a, b in runs for at in range(a + LONGEST_RUN, b, LONGEST_RUN))]
+            )
         pieces = (text[start:stop] for start, stop in itertools.pairwise(cuts))
         return [token for piece in pieces for token in self._vocab.tokenize(piece)]

@@ -10,7 +10,8 @@ from pathlib import Path
 from app.engine.jobs import Load
 from app.engine.planning import Planner
 from app.errors import UserError
-from app.files import read_json, replacing
+from app.files import read_json
+from app.scratch import replacing
 
 _SHARES = (1, 0.75, 0.5, 0.25, 0)  # of the layers, after so many crashes or failed loads
 # A crash may be down to what else was using the GPU, so it is held against it for one day.

@@ -29,7 +29,7 @@ from app.engine.jobs import (
 )
 from app.engine.process import SECONDS_TO_SAVE, TERMINATED
 from app.engine.scheduler import Scheduler
-from app.engine.tokenizer import Tokenizer, is_sentencepiece
+from app.engine.tokenizer import STACK_BYTES, Tokenizer, is_sentencepiece
 from app.errors import UserError, explain
 from app.formats import gguf_keys
 from app.formats.gguf_file import read_gguf
@@ -46,6 +46,9 @@ class Worker:
         self._before_loading: queue.SimpleQueue[tuple[Request, Emit]] = queue.SimpleQueue()
         # Its own thread, so that tokenizing waits for no reply, and a Cancel for no tokenizing.
         self._tokenizing = ThreadPoolExecutor(1)
+        usual = threading.stack_size(STACK_BYTES)
+        self._tokenizing.submit(bool)  # This starts it.
+        threading.stack_size(usual)
         self._scheduler: Scheduler | None = None
         self._tokenizer: Tokenizer | None = None
         self._projector: Projector | None = None

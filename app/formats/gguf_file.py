@@ -22,6 +22,8 @@ from app.wording import some_of
 
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _BLOCKS = {int(kind): sizes for kind, sizes in GGML_QUANT_SIZES.items()}
+# The largest models have some 50 keys, 2,000 tensors, 500,000 merges and 40 MB of header.
+MOST_ENTRIES, MOST_ITEMS, MOST_HEADER_BYTES = 100_000, 10_000_000, 500_000_000
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
 _OLD_MODEL_MAGICS = (b"lmgg", b"fmgg", b"tjgg")
@@ -83,6 +85,10 @@ class Gguf:
     def architecture(self) -> str:
         return self.text("general.architecture")
 
+    @property
+    def is_adapter(self) -> bool:
+        return self.text("general.type") == "adapter"
+
     def number(self, key: str, default: int = 0) -> int:
         """Return a whole number of the architecture's own; the largest, if each layer has one."""
         value = self.metadata.get(f"{self.architecture}.{key}")
@@ -129,14 +135,16 @@ class _Cursor:
         self.at += struct.calcsize(code)
         return value
 
-    def count(self, bytes_each: int) -> int:
+    def count(self, bytes_each: int, most: int = MOST_ITEMS) -> int:
         count: int = self.scalar("Q")
         if count * bytes_each > len(self._data) - self.at:
             raise EOFError
+        if count > most or self.at > MOST_HEADER_BYTES:
+            raise ValueError
         return count
 
     def string(self) -> Any:
-        length = self.count(1)
+        length = self.count(1, MOST_HEADER_BYTES)
         self.at += length
         text = self._data[self.at - length : self.at]
         return text if self._verbatim else text.decode(errors="replace")
@@ -166,6 +174,8 @@ class _Cursor:
         if not 1 <= dimensions <= 4:
             raise ValueError
         shape = tuple(self.scalar("Q") for _ in range(dimensions))[::-1]
+        if 0 in shape:
+            raise ValueError
         return name, shape, self.scalar("I"), self.scalar("Q")
 
 
@@ -214,7 +224,7 @@ def _parse(path: Path, cursor: _Cursor, file_size: int) -> Gguf:
             f"{path.name} is GGUF version {version}, and Lorikeet reads versions 2 and 3, "
             "little-endian. Get another copy of it."
         )
-    tensor_count, key_count = cursor.count(32), cursor.count(13)
+    tensor_count, key_count = cursor.count(32, MOST_ENTRIES), cursor.count(13, MOST_ENTRIES)
     metadata = {cursor.string(): cursor.value(cursor.scalar("I")) for _ in range(key_count)}
     entries = sorted((cursor.tensor_entry() for _ in range(tensor_count)), key=lambda e: e[3])
     alignment = metadata.get("general.alignment", 32)

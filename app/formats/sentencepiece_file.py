@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from app.errors import UserError
-from app.files import check_not_placeholder
+from app.files import check_not_placeholder, read_bytes
 
 _BPE = 2
 
@@ -62,7 +62,7 @@ def _piece(data: bytes) -> Piece:
 def read_sentencepiece(path: Path) -> SentencePieceModel:
     check_not_placeholder(path)
     try:
-        fields = list(_fields(path.read_bytes()))
+        fields = list(_fields(read_bytes(path)))
         trainer, normalizer = (dict(_fields(dict(fields)[number])) for number in (2, 3))
         return SentencePieceModel(
             pieces=[_piece(value) for number, value in fields if number == 1],

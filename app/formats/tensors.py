@@ -12,6 +12,7 @@ Floats = NDArray[np.float32]
 # over a second to import on some machines, in every process that we start.
 STORAGE = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 FLOAT_TYPES = tuple(STORAGE)
+MOST_WEIGHT_BYTES = 64_000_000_000  # of an adapter that comes packed
 _VALUES_PER_CHUNK = 1 << 22
 
 

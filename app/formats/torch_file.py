@@ -4,22 +4,23 @@ Such a file is a zip that holds one pickle and the raw bytes of each storage. Th
 stand-ins for the few names that describe tensors, and any other name is refused.
 """
 
-import io
+import contextlib
 import math
-import pickle
 import struct
 import zipfile
-import zlib
-from collections import OrderedDict
+from collections.abc import Iterator
+from operator import index
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from app.errors import UserError
-from app.files import check_not_placeholder
+from app.files import check_not_placeholder, check_size
 from app.formats.gguf_file import check_not_old_format
-from app.formats.tensors import STORAGE, StoredTensor, widened
+from app.formats.pickles import read_pickle, text
+from app.formats.tensors import MOST_WEIGHT_BYTES, STORAGE, StoredTensor, widened
+from app.formats.zip_file import opened_zip, read_member
 
 _STORAGES = {
     "DoubleStorage": "F64",
@@ -27,16 +28,11 @@ _STORAGES = {
     "HalfStorage": "F16",
     "BFloat16Storage": "BF16",
 }
-_MAX_PICKLE_BYTES = 64 << 20
-_LOCAL_HEADER, _ENCRYPTED = (
-    struct.Struct("<26xHH"),
-    1,
-)  # It ends with the lengths of two more fields.
-_DAMAGE = (
-    *(pickle.UnpicklingError, zipfile.BadZipFile, zlib.error, NotImplementedError, EOFError),
-    *(ValueError, TypeError, LookupError, AttributeError, OverflowError, RuntimeError),
-    struct.error,
-)
+_MAX_PICKLE_BYTES = 64_000_000
+_LOCAL_HEADER = struct.Struct("<26xHH")  # It ends with the lengths of two more fields.
+_ENCRYPTED = 1
+_MOST_DIMENSIONS = 8
+_DAMAGE = (ValueError, TypeError, LookupError, AttributeError, OverflowError, struct.error)
 
 
 class _Storage(NamedTuple):
@@ -51,50 +47,53 @@ class _View(NamedTuple):
     strides: tuple[int, ...]
 
 
-class _TensorUnpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, file_name: str) -> None:
-        super().__init__(io.BytesIO(data))
-        self._file_name = file_name
+def _view(storage: _Storage, offset: int, shape: Any, strides: Any, *_: object) -> _View:
+    if max(len(shape), len(strides)) > _MOST_DIMENSIONS:
+        raise ValueError
+    return _View(storage, index(offset), tuple(map(index, shape)), tuple(map(index, strides)))
 
-    def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == ("collections", "OrderedDict"):
-            return OrderedDict
-        if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
-            return lambda storage, offset, shape, strides, *_: _View(
-                storage, int(offset), tuple(map(int, shape)), tuple(map(int, strides))
-            )
-        if (module, name) == ("torch._utils", "_rebuild_parameter"):
-            return lambda tensor, *_: tensor
-        if module == "torch" and name in _STORAGES:
-            return _STORAGES[name]
-        raise UserError(
-            f"{self._file_name} asks to run {module}.{name}, which is not a floating-point tensor, "
-            "so it was not opened. Export the adapter as safetensors."
-        )
 
-    def persistent_load(self, identifier: Any) -> _Storage:
-        _, dtype, key, *_ = identifier
-        return _Storage(dtype, str(key))
+_STAND_INS = {
+    "collections.OrderedDict": dict,
+    "torch._utils._rebuild_tensor_v2": _view,
+    "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
+    **{f"torch.{name}": dtype for name, dtype in _STORAGES.items()},
+}
 
 
 def read_torch(path: Path) -> dict[str, StoredTensor]:
+    def find(module: str, name: str) -> Any:
+        if (found := _STAND_INS.get(f"{module}.{name}")) is None:
+            raise UserError(
+                f"{path.name} asks to run {module[:80]}.{name[:80]}, which is not a floating-point "
+                "tensor, so it was not opened. Export the adapter as safetensors."
+            )
+        return found
+
     check_not_placeholder(path)
     check_not_old_format(path)
-    try:
-        with zipfile.ZipFile(path) as archive:
-            (index,) = (i for i in archive.infolist() if i.filename.endswith("/data.pkl"))
-            if index.file_size > _MAX_PICKLE_BYTES:
-                raise ValueError
-            views = _TensorUnpickler(archive.read(index), path.name).load()
-            if archive.testzip():
-                raise zipfile.BadZipFile
-            folder = index.filename.removesuffix("data.pkl") + "data/"
-            return {
-                str(name): _tensor(path, archive.getinfo(folder + view.storage.key), view)
-                for name, view in views.items()
-            }
-    except _DAMAGE as error:
-        raise _damaged(path) from error
+    with _opened(path) as archive:
+        (listing,) = (i for i in archive.infolist() if i.filename.endswith("/data.pkl"))
+        check_size(path.name, listing.file_size, _MAX_PICKLE_BYTES)
+        check_size(path.name, sum(info.file_size for info in archive.infolist()), MOST_WEIGHT_BYTES)
+        data = read_member(archive, listing)
+        views = read_pickle(data, find, lambda given: _Storage(text(given[1]), text(given[2])))
+        if archive.testzip():
+            raise zipfile.BadZipFile
+        folder = listing.filename.removesuffix("data.pkl") + "data/"
+        return {
+            name: _tensor(path, archive.getinfo(folder + view.storage.key), view)
+            for name, view in views.items()
+        }
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
+    with opened_zip(path, str(_damaged(path))) as archive:
+        try:
+            yield archive
+        except _DAMAGE as error:
+            raise _damaged(path) from error
 
 
 def _damaged(path: Path) -> UserError:
@@ -107,8 +106,8 @@ def _damaged(path: Path) -> UserError:
 def _storage_bytes(path: Path, member: zipfile.ZipInfo) -> bytes | np.ndarray:
     """torch stores its data uncompressed, so a large table's rows are read without the rest."""
     if member.compress_type != zipfile.ZIP_STORED or member.flag_bits & _ENCRYPTED:
-        with zipfile.ZipFile(path) as archive:
-            return archive.read(member.filename)
+        with _opened(path) as archive:
+            return read_member(archive, member)
     with path.open("rb") as file:
         file.seek(member.header_offset)
         lengths = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))

@@ -14,15 +14,16 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 
 from app.errors import Cancelled, TryAgain, UserError
-from app.files import check_room, replacing, size_or_zero
+from app.files import check_room, modified_or_zero, size_or_zero
 from app.models import quants
 from app.models.folder import ModelsFolder, locked
 from app.models.repository import RemoteFile, Repository
 from app.models.sources import HubSource
 from app.progress import Progress
+from app.scratch import owned_name, replacing, sweep
 
 Kind = Literal["model", "adapter"]
-_RECORD = "download.json"
+_RECORD, _SECONDS_TO_RECORD = "download.json", 60
 _UNSAFE_NAME = re.compile(
     r'[\\/:*?"<>|\x00-\x1f\ud800-\udfff]|[. ]$|^$|^.{200}|^(con|prn|aux|nul|com\d|lpt\d)(\.|$)',
     re.IGNORECASE,
@@ -100,8 +101,22 @@ class DownloadQueue:
         with self.held(download):
             self._delete(download)
 
+    def sweep(self) -> None:
+        sweep(self._models.downloads)
+        for folder in self._models.downloads.glob("[!.]*"):
+            sweep(folder)
+            with contextlib.suppress(OSError):
+                if modified_or_zero(folder) / 1e9 < time.time() - _SECONDS_TO_RECORD:
+                    folder.rmdir()  # Only an empty one goes.
+
     def _delete(self, download: Download) -> None:
-        shutil.rmtree(self._folder(download), ignore_errors=True)
+        doomed = self._models.downloads / owned_name("part")
+        with contextlib.suppress(
+            OSError
+        ):  # All at once, so that a kill leaves no files unrecorded.
+            self._folder(download).rename(doomed)
+        for folder in (doomed, self._folder(download)):
+            shutil.rmtree(folder, ignore_errors=True)
         with contextlib.suppress(OSError):
             self._models.downloads.rmdir()
 

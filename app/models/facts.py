@@ -32,6 +32,11 @@ class ModelFacts(BaseModel):
     def size(self) -> int:
         return sum(size for size, _ in self.stamps)
 
+    @property
+    def cache_key(self) -> str:
+        """The end of the name of each file that is made for this model."""
+        return self.fingerprint[:16]
+
     def describes_same_model(self, other: "ModelFacts") -> bool:
         """Unlike the fingerprint, this outlasts copying the file."""
         if self.content and other.content:
@@ -68,7 +73,7 @@ def is_projector(file: Gguf) -> bool:
 
 def _check_is_language_model(model: Gguf) -> None:
     name = model.files[0].name
-    if model.text("general.type") == "adapter":
+    if model.is_adapter:
         raise UserError(f"{name} is an adapter, not a model. Add it as an adapter.")
     if is_projector(model):
         raise UserError(f"{name} is a vision projector, not a model. Add the model beside it.")

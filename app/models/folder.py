@@ -9,11 +9,12 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from app.database import Database, new_id
+from app.database import Database
 from app.errors import TryAgain, UserError
-from app.files import check_room, remove_files, replacing
+from app.files import check_room, remove_files
 from app.paths import Paths
 from app.progress import Progress
+from app.scratch import owned_name, replacing
 
 
 class ModelsFolder:
@@ -50,7 +51,7 @@ class ModelsFolder:
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
         """Keep it where it is. Any number of threads and processes may do so at once."""
-        mark = self.locks / f"{new_id()}.user"
+        mark = self.locks / owned_name("user")
         with contextlib.ExitStack() as stack:
             stack.callback(remove_files, [mark])
             with self._gate():

@@ -118,6 +118,10 @@ def _refusal(repo: str, error: errors.HfHubHTTPError) -> UserError:
     token = "give a token that may read it, in Settings or as HF_TOKEN"
     if isinstance(error, errors.GatedRepoError):
         return TryAgain(f"{repo} is gated. Accept its terms on its Hugging Face page, and {token}.")
+    if isinstance(error, errors.DisabledRepoError):
+        return UserError(f"{repo} has been disabled on the hub. Choose another.")
+    if isinstance(error, errors.EgressLimitError):
+        return TryAgain("Your hub account has used up its download allowance. See its settings.")
     if isinstance(error, errors.RevisionNotFoundError):
         return UserError(f"{repo} has no such revision. Check the address.")
     if isinstance(error, errors.RepositoryNotFoundError) or status == 404:

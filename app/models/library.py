@@ -2,13 +2,14 @@
 
 import contextlib
 import sqlite3
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from app.database import Database, new_id
 from app.engine.voice import ModelFile
 from app.errors import UserError
-from app.files import remove_files, scratch_folder, size_or_zero
+from app.files import remove_files, size_or_zero
 from app.formats.gguf_file import Gguf, read_gguf, read_gguf_set, shard_paths
 from app.models import names, projectors, quants
 from app.models.acquire import Acquired, Acquisition
@@ -18,6 +19,7 @@ from app.models.folder import ModelsFolder, remove_and_prune
 from app.models.sources import HubSource, parse_source
 from app.paths import Paths
 from app.progress import Progress
+from app.scratch import pending, scratch_folder, sweep
 from app.wording import well_formed
 
 
@@ -145,8 +147,9 @@ class ModelLibrary:
         known = [m for m in self.all() if name is None or names.same(m.name, name)]
         if same_file := next((model for model in known if model.path == got.path), None):
             if work and got.projector and got.projector.parent == work:
-                work.rename(self.folder.path / work.name)
-                self._database.update("models", same_file.id, projector=stored(got.projector))
+                with self._pending([got.projector], work):
+                    work.rename(self.folder.path / work.name)
+                    self._database.update("models", same_file.id, projector=stored(got.projector))
             return self._with_projector(self.current(self.named(same_file.name)))
         facts = facts_of(read_gguf_set(got.path))
         # A model that went missing comes back as itself, so that its conversations go on.
@@ -160,7 +163,7 @@ class ModelLibrary:
             "checksum": got.checksum,
             "facts": facts.model_dump_json(),
         }
-        with self._database.transaction():
+        with self._pending([got.path], work), self._database.transaction():
             if lost:
                 name = lost.name
                 if lost.file.projector and not got.projector:
@@ -175,6 +178,24 @@ class ModelLibrary:
         if lost:
             self._release(lost)
         return self.named(name)
+
+    @contextlib.contextmanager
+    def _pending(self, files: Sequence[Path], work: Path | None = None) -> Iterator[None]:
+        """Mark the folders of our own that these files are in, or will be in."""
+        with contextlib.ExitStack() as stack:
+            for folder in {file.parent for file in files}:
+                if folder == work or folder.parent == self.folder.path:
+                    stack.enter_context(pending(self.folder.path / folder.name))
+            yield
+
+    def sweep(self) -> None:
+        def is_needed(folder: Path) -> bool:
+            used = {file.resolve().parent for model in self.all() for file in model.files}
+            return folder.resolve() in used
+
+        sweep(self.folder.path, is_needed)
+        sweep(self.folder.locks)
+        self.downloads.sweep()
 
     def _with_projector(self, model: Model) -> Model:
         """Take up a projector that has been put beside a model since it was added."""
@@ -244,8 +265,9 @@ class ModelLibrary:
 
     def remove(self, model: Model) -> None:
         """Forget a model. A file is deleted only if we made it and no other entry uses it."""
-        self._database.rows("DELETE FROM models WHERE id = ?", model.id)
-        self._release(model)
+        with self._pending(model.own_files):
+            self._database.rows("DELETE FROM models WHERE id = ?", model.id)
+            self._release(model)
 
     def _release(self, was: Model) -> None:
         self._delete_unused(was)
@@ -260,7 +282,7 @@ class ModelLibrary:
 
     def _forget_caches(self, model: Model) -> None:
         for folder in (self._paths.engine_adapters, self._paths.derived_models):
-            remove_files(folder.glob(f"*-{model.facts.fingerprint[:16]}.*"))
+            remove_files(folder.glob(f"*-{model.facts.cache_key}.*"))
 
 
 def _model(row: sqlite3.Row, folder: Path) -> Model:

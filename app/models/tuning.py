@@ -17,11 +17,11 @@ from app.engine.events import Failed, Finished
 from app.engine.jobs import Generate, Load, Tokens
 from app.engine.voice import ModelFile, Voice
 from app.errors import Cancelled, UserError
-from app.files import scratch_folder
 from app.formats.gguf_file import Gguf, read_gguf_set
 from app.models import quants, synthetic
 from app.models.checkpoint import import_checkpoint
 from app.progress import Progress
+from app.scratch import scratch_folder
 from app.settings import EngineSettings, Speed
 
 Key = TypeVar("Key")

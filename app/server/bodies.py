@@ -13,7 +13,7 @@ _MOST_TOP_LOGPROBS = 100
 _HARMLESS = {
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
     *("prompt_cache_key", "prompt_cache_retention", "cache_prompt", "id_slot", "keep_alive"),
-    "timings_per_token",
+    *("prompt_cache_options", "timings_per_token"),
 }
 # Clients send these unasked. At this value, each asks for nothing.
 _NEUTRAL: dict[str, Any] = {

@@ -51,6 +51,11 @@ class _Tool(Shape):
     function: Function
 
 
+class _Allowed(Shape):
+    mode: Literal["auto", "required"]
+    tools: list[_Tool]
+
+
 @dataclass(frozen=True)
 class Offer:
     """What a reply may call."""
@@ -72,6 +77,12 @@ def read_offer(body: ChatBody) -> Offer | None:
         raise ApiError("tool_choice needs tools to choose from.", "tool_choice", "invalid_value")
     if choice in ("auto", "required"):
         return Offer(functions, functions, choice == "required", body.parallel_tool_calls)
+    if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+        subset = checked(_Allowed, choice.get("allowed_tools"), "tool_choice", "allowed_tools")
+        names = {tool.function.name for tool in subset.tools}
+        if len(allowed := tuple(f for f in functions if f.name in names)) == len(names) > 0:
+            return Offer(functions, allowed, subset.mode == "required", body.parallel_tool_calls)
+        choice = None
     name = checked(_Tool, choice, "tool_choice").function.name if isinstance(choice, dict) else ""
     if named := tuple(function for function in functions if function.name == name):
         return Offer(functions, named, required=True, several=False)

@@ -5,7 +5,7 @@ from PySide6.QtGui import QFont, QHelpEvent, QPainter, QPaintEvent, QPen
 from PySide6.QtWidgets import QToolTip, QWidget
 
 from app.adapters.heat import HeatMap
-from app.chat.eval_tables import PlotPoint
+from app.chat.loss_curve import PlotPoint
 from app.ui import theme
 from app.ui.language import tr
 from app.ui.painting import paint_text

@@ -10,6 +10,7 @@ from PySide6.QtGui import QAction, QKeySequence
 
 from app.chat.records import Conversation, Message
 from app.models.download_queue import Kind
+from app.settings import Settings
 from app.ui import conversation_menu
 from app.ui.dialogs import AddDialog, TextDialog, pick
 from app.ui.language import tr
@@ -232,7 +233,9 @@ class Commands:
             Command(tr("Larger text"), partial(resize, 1), _Key.ZoomIn),
             Command(tr("Smaller text"), partial(resize, -1), _Key.ZoomOut),
             Command(
-                tr("Usual text size"), partial(workspace.save_settings, text_size=15), "Ctrl+0"
+                tr("Usual text size"),
+                partial(workspace.save_settings, text_size=Settings().text_size),
+                "Ctrl+0",
             ),
             None,
             *(

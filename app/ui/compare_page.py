@@ -17,7 +17,7 @@ from app.ui.shade_view import ShadeView
 from app.ui.state.compare import FEWEST, MOST, Lane
 from app.ui.state.workspace import Workspace
 from app.ui.text.views import MarkdownView
-from app.ui.voice_bar import voice_entries
+from app.ui.voice_entries import voice_entries
 from app.ui.widgets import (
     STRETCH,
     Button,

@@ -8,6 +8,7 @@ from pathlib import Path
 from PySide6.QtCore import QCoreApplication, QEvent, QMimeData, QObject
 from PySide6.QtGui import QFileOpenEvent, QImage, QPixmap
 
+from app.formats.gguf_file import has_gguf_magic
 from app.ui.state.workspace import Workspace
 
 _SENDS_FILES_AS_EVENTS = sys.platform == "darwin"
@@ -85,7 +86,5 @@ def _is_beside_weights(path: Path) -> bool:
         "merges.txt",
     ):
         return False
-    with path.open("rb") as file:
-        is_gguf = file.read(4) == b"GGUF"
     is_checkpoint = path.name.lower() == "config.json" and any(path.parent.glob("*.safetensors"))
-    return is_gguf or is_checkpoint or looks_like_adapter(path)
+    return has_gguf_magic(path) or is_checkpoint or looks_like_adapter(path)

@@ -13,7 +13,7 @@ from app.ui.fields import Choice
 from app.ui.language import tr, trn
 from app.ui.notice_area import NoticeArea
 from app.ui.state.workspace import Workspace
-from app.ui.voice_bar import model_summary
+from app.ui.voice_entries import model_summary
 from app.ui.widgets import (
     STRETCH,
     Button,

@@ -5,7 +5,7 @@ from typing import Any
 from PySide6.QtCore import QAbstractTableModel, QModelIndex, Qt
 from PySide6.QtWidgets import QHeaderView, QTableView, QWidget
 
-from app.chat import eval_tables
+from app.chat import eval_tables, loss_curve
 from app.chat.evaluation import Results
 from app.progress import Step
 from app.ui.charts import LossPlot
@@ -122,7 +122,7 @@ class ResultsView(QWidget):
         for contestant, loss in losses:
             if contestant.checkpoint is None:
                 self._losses.addWidget(_loss_bar(contestant.label, loss, max(v for _, v in losses)))
-        self.plot.show_points(eval_tables.plot_points(results))
+        self.plot.show_points(loss_curve.plot_points(results))
         self.plot.setVisible(bool(self.plot.points))
         best = results.best_checkpoint
         self._best.setVisible(best is not None and not self._state.running)

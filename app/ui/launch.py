@@ -17,12 +17,13 @@ from PySide6.QtWidgets import QApplication, QMessageBox
 
 # isort: on
 from app.chat.core import Core
+from app.database import DamagedDatabase
 from app.errors import UserError
 from app.paths import IS_BUNDLED, Paths
 from app.ui import theme
 from app.ui.drops import opened_by_the_system
 from app.ui.single import sole_window
-from app.ui.state.notices import sentence_for
+from app.ui.state.notices import Notice, sentence_for
 from app.ui.state.workspace import Workspace
 from app.ui.window import Window
 
@@ -107,15 +108,34 @@ async def _show(paths: Paths, files: Sequence[str], *, briefly: bool) -> None:
             taken, waiting[:] = waiting[:], []
             window.take(taken)
 
-    with sole_window(paths, receive, files) as is_first, opened_by_the_system(receive):
-        if is_first:
-            async with opened(paths) as window:
-                windows.append(window)
-                if not briefly:
-                    _report_errors_in(window)
-                if waiting:
-                    asyncio.get_running_loop().call_soon(receive, ())
-                await (asyncio.sleep(0.3) if briefly else _until_closed(window))
+    def leave_now() -> None:
+        """At a logout, Qt's loop ends whatever we do. The engine saves its states by itself."""
+        try:
+            window.workspace.put_away()
+        finally:
+            os._exit(0)
+
+    async with contextlib.AsyncExitStack() as stack:
+        if (stop_answering := stack.enter_context(sole_window(paths, receive, files))) is None:
+            return
+        stack.enter_context(opened_by_the_system(receive))
+        leaving = stack.enter_context(contextlib.ExitStack())
+        try:
+            window = await stack.enter_async_context(opened(paths))
+        except DamagedDatabase as error:
+            from app.ui.recovery import offer_backup
+
+            if not (outcome := await offer_backup(paths, error)):
+                return
+            window = await stack.enter_async_context(opened(paths))
+            window.workspace.notices.put("restored", Notice(outcome))
+        stack.callback(stop_answering)  # A launch while this one closes waits, and then opens.
+        _application().aboutToQuit.connect(leave_now)
+        leaving.callback(_application().aboutToQuit.disconnect, leave_now)
+        windows.append(window)
+        if waiting:
+            asyncio.get_running_loop().call_soon(receive, ())
+        await (asyncio.sleep(0.3) if briefly else _until_closed(window))
 
 
 async def _show_failure(error: Exception) -> None:
@@ -128,6 +148,7 @@ async def _show_failure(error: Exception) -> None:
 
 
 async def _until_closed(window: Window) -> None:
+    _report_errors_in(window)
     closed = asyncio.Event()
     window.closed.connect(closed.set)
     with contextlib.suppress(NotImplementedError):  # Windows has no such signals.

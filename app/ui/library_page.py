@@ -15,7 +15,7 @@ from app.ui.language import tr, trn
 from app.ui.model_rows import FoundList, ModelList
 from app.ui.notice_area import NoticeArea
 from app.ui.state.workspace import Workspace
-from app.ui.voice_bar import adapter_summary
+from app.ui.voice_entries import adapter_summary
 from app.ui.widgets import (
     STRETCH,
     Button,

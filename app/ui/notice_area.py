@@ -10,7 +10,7 @@ from PySide6.QtWidgets import QFrame, QWidget
 from app.progress import Step
 from app.ui.download_list import DownloadList
 from app.ui.language import tr
-from app.ui.state.library import Chore
+from app.ui.state.chores import Chore
 from app.ui.state.notices import Notice, Remedy
 from app.ui.state.workspace import Workspace
 from app.ui.widgets import (
@@ -70,7 +70,7 @@ class NoticeArea(QWidget):
         downloads = [DownloadList(workspace, whole=False)] if with_downloads else []
         self.setLayout(column(self._notice_boxes, self._chore_boxes, *downloads))
         self._notices.changed.connect(self._show_notices)
-        self._library.chores_changed.connect(self._show_chores)
+        self._library.chores.changed.connect(self._show_chores)
         self._show_notices()
         self._show_chores()
 
@@ -83,10 +83,10 @@ class NoticeArea(QWidget):
             self._notice_boxes.addWidget(notice_box(notice, partial(self._notices.dismiss, topic)))
 
     def _show_chores(self) -> None:
-        chores = [chore for chore in self._library.chores if chore.step]
+        chores = [chore for chore in self._library.chores.running if chore.step]
         if list(self._chores) != chores:
             clear(self._chore_boxes)
-            self._chores = {c: _ChoreBox(partial(self._library.cancel, c)) for c in chores}
+            self._chores = {c: _ChoreBox(partial(self._library.chores.cancel, c)) for c in chores}
             for box in self._chores.values():
                 self._chore_boxes.addWidget(box)
         for chore, box in self._chores.items():

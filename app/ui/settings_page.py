@@ -134,12 +134,14 @@ class SettingsPage(QWidget):
 
     async def _tune(self) -> None:
         if found := await self.hardware.tune():
-            engine = self._workspace.settings.engine.changed(found.changes)
+            engine = self._workspace.core.settings.load().engine.changed(found.changes)
             self._workspace.save_settings(engine=engine, speeds=found.speeds)
 
     def _save_engine(self, **values: object) -> None:
         try:
-            engine = self._workspace.settings.engine.changed(values, shown_as=tr("This setting"))
+            engine = self._workspace.core.settings.load().engine.changed(
+                values, shown_as=tr("This setting")
+            )
         except UserError as error:
             self._workspace.notices.report(error, "setting")
         else:
@@ -151,7 +153,7 @@ class SettingsPage(QWidget):
             self._save_engine(**{key: value})
             return
         changes = {key: value}
-        for name, section in self._workspace.settings:
+        for name, section in self._workspace.core.settings.load():
             if key in getattr(type(section), "model_fields", ()):
                 changes = {name: dict(section) | {key: value}}
         self._workspace.save_settings(**changes)

@@ -19,13 +19,13 @@ _PATIENCE_SECONDS = 10
 @contextlib.contextmanager
 def sole_window(
     paths: Paths, on_knock: Callable[[list[str]], object], files: Sequence[str] = ()
-) -> Iterator[bool]:
-    """Give True if this is the only window, and False once the one before has been sent `files`."""
+) -> Iterator[Callable[[], None] | None]:
+    """Give a way to stop answering, or None once an earlier window has been sent `files`."""
     name = f"lorikeet-{hashlib.sha256(bytes(paths.data.resolve())).hexdigest()[:16]}"
     paths.data.mkdir(parents=True, exist_ok=True)
     lock = FileLock(paths.data / "window.lock")
     if not _lock_or_knock(lock, name, files):
-        yield False
+        yield None
         return
 
     def answer() -> None:
@@ -46,7 +46,7 @@ def sole_window(
     QLocalServer.removeServer(name)  # We hold the lock, so one that is there was left by a crash.
     server.listen(name)
     try:
-        yield True
+        yield server.close
     finally:
         server.close()
         lock.release()

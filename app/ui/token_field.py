@@ -31,7 +31,7 @@ class TokenField(QFrame):
 
     def _do(self, work: Callable[[], None]) -> None:
         async def run() -> None:  # A keyring may wait for its password.
-            await self._workspace.library.work(lambda _: work(), "token")
+            await self._workspace.library.chores.run(lambda _: work(), "token")
             self._refresh()
 
         self._workspace.tasks.spawn(run())

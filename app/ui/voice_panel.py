@@ -14,7 +14,7 @@ from app.ui.language import tr
 from app.ui.sampling_fields import sampling_rows
 from app.ui.state.workspace import Workspace
 from app.ui.template_menu import template_entries
-from app.ui.voice_bar import adapter_entries
+from app.ui.voice_entries import adapter_entries
 from app.ui.widgets import (
     STRETCH,
     Button,

@@ -97,7 +97,7 @@ class WelcomePage(QWidget):
             margins=(0, 20, 0, 20),
         )
         self.setLayout(column(scrolling(centred(content, 720))))
-        library.chores_changed.connect(self._refresh)
+        library.chores.changed.connect(self._refresh)
         library.downloads.changed.connect(self._refresh)
 
     def showEvent(self, event: QShowEvent) -> None:
@@ -132,4 +132,4 @@ class WelcomePage(QWidget):
     def _refresh(self) -> None:
         is_downloading = any(entry.state == "running" for entry in self._library.downloads.rows)
         for offer in (self.recommended, self.tour):
-            offer.button.setEnabled(not (self._library.chores or is_downloading))
+            offer.button.setEnabled(not (self._library.chores.running or is_downloading))

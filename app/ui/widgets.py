@@ -115,8 +115,8 @@ def scrolling(content: QLayout, kind: str = "page") -> QScrollArea:
     return area
 
 
-def clear(layout: QLayout, keep: int = 0) -> None:
-    while item := layout.takeAt(keep):
+def clear(layout: QLayout) -> None:
+    while item := layout.takeAt(0):
         if widget := item.widget():
             widget.hide()
             widget.deleteLater()

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
-from app.chat import eval_tables
+from app.chat import eval_tables, loss_curve
 from app.chat.datasets import Record
 from app.chat.evaluation import Column, Contestant, Evaluation, Results, checkpoints_of
 from app.chat.prompt_sets import Case
@@ -105,9 +105,9 @@ def test_the_best_checkpoint_is_the_one_that_would_say_it(core, gguf, tmp_path):
     assert results.best_checkpoint.name == "checkpoint-20"
     assert "not a safetensors file" in results.columns[2].error
     assert (library_state(core), core.engine.loads) == (before, 1)
-    plotted = eval_tables.plot_points(results)
+    plotted = loss_curve.plot_points(results)
     assert [(p.x, p.is_best) for p in plotted] == [(0, False), (0.5, True), (1, False)]
-    assert len(ElementTree.fromstring(eval_tables.as_svg(results)).findall("{*}circle")) == 3
+    assert len(ElementTree.fromstring(loss_curve.as_svg(results)).findall("{*}circle")) == 3
 
 
 def test_text_stays_text_in_every_table(core, tiny, tmp_path):

@@ -69,7 +69,7 @@ def test_a_worker_listens_on_loopback_and_says_why(tiny):
 
 @pytest.mark.parametrize("listens", [False, True])
 def test_a_worker_that_is_off_or_silent_is_left_out(core, tiny, monkeypatch, listens):
-    monkeypatch.setattr("app.engine.remote._SECONDS_TO_ANSWER", 0.5)
+    monkeypatch.setattr("app.engine.starting._SECONDS_TO_ANSWER", 0.5)
     with socket.socket() as mute:
         mute.bind(("127.0.0.1", 0))
         if listens:

@@ -181,6 +181,19 @@ def test_a_busy_hub_is_waited_for_as_long_as_it_asks(core, hub, weights, monkeyp
     assert (add(core), waits) == (weights, [7, pytest.approx(300, abs=30), 55, 8])
 
 
+@pytest.mark.parametrize(
+    ("status", "headers", "said"),
+    [
+        (402, {"X-Error-Code": "EgressLimitReached"}, "download allowance"),
+        (403, {"X-Error-Message": "Access to this resource is disabled."}, "has been disabled"),
+    ],
+)
+def test_refusals_that_neither_a_token_nor_waiting_mends(core, hub, status, headers, said):
+    hub.answer = (status, headers, b"{}")
+    with pytest.raises(UserError, match=said):
+        add(core)
+
+
 def test_a_wait_can_be_cancelled_and_a_long_one_is_refused(core, hub, weights):
     hub.answer = (429, {"Retry-After": "500"}, b"")
     progress = Progress(lambda step: "busy" in step.label and progress.cancel())

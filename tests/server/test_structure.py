@@ -203,6 +203,17 @@ def test_a_model_that_may_choose_says_text_or_calls(speaking, saying, template):
     assert (none.message.tool_calls, none.message.content) == (None, "Sure<tool_call>")
 
 
+def test_only_the_allowed_tools_are_called(speaking):
+    def only(name):
+        tools = [{"type": "function", "function": {"name": name}}]
+        return {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": tools}}
+
+    api = speaking(QWEN25)
+    choices = api.chat(tools=TOOLS, tool_choice=only("weather_2"), n=4, **WARM).choices
+    assert {call.function.name for c in choices for call in c.message.tool_calls} == {"weather_2"}
+    assert api.refusal(tools=TOOLS, tool_choice=only("other")).param == "tool_choice"
+
+
 def test_several_calls_in_one_reply(speaking, qwen):
     bias = {qwen[0].eos_token_id: -100, qwen[0].bos_token_id: -100}
     bias[qwen[0].encode("<tool_call>")[0]] = 100

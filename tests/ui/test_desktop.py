@@ -4,6 +4,7 @@ import asyncio
 import shutil
 import subprocess
 import sys
+import time
 
 import pytest
 from PySide6.QtCore import QObject, QTimer, QUrl, Slot
@@ -13,6 +14,7 @@ from PySide6.QtWidgets import QApplication, QDialog, QMessageBox
 from app import __version__
 from app.ui import launch
 from app.ui.drops import opened_by_the_system
+from app.ui.single import sole_window
 from tests.support.driving import until, using
 from tests.support.serving import eventually
 
@@ -103,3 +105,37 @@ async def test_about_the_licences_and_the_log_folder(home):
         text = (await help_dialog(user, "Licences")).text.toPlainText()
     assert "PySide6_Essentials" in text
     assert "NumPy Developers" in text
+
+
+LEAVING = """
+import asyncio, sys
+from PySide6.QtCore import QCoreApplication, QEvent
+from app.paths import Paths
+from app.ui import launch
+
+async def use(window, wait=launch._until_closed):
+    window.workspace.tasks.spawn(asyncio.sleep(2))
+    window.chat.composer.editor.setPlainText("unsent")
+    if sys.argv[1] == "logout":
+        QCoreApplication.postEvent(QCoreApplication.instance(), QEvent(QEvent.Type.Quit))
+    else:
+        asyncio.get_running_loop().call_soon(window.close)
+    await wait(window)
+    print("closing", flush=True)
+
+launch._until_closed = use
+launch.open_window(Paths.default())
+"""
+
+
+def test_a_logout_keeps_the_draft_and_ends_cleanly(core, home):
+    done = subprocess.run([sys.executable, "-c", LEAVING, "logout"], capture_output=True)
+    assert (done.returncode, done.stderr, core.drafts.get(None).text) == (0, b"", "unsent")
+
+
+def test_a_launch_while_the_window_closes_opens_a_new_one(home):
+    with subprocess.Popen([sys.executable, "-c", LEAVING, "close"], stdout=subprocess.PIPE) as old:
+        old.stdout.readline()
+        time.sleep(0.2)
+        with sole_window(home, print) as is_first:
+            assert is_first

@@ -131,6 +131,6 @@ async def test_a_second_launch_raises_the_first_window(home, pytestconfig):
                 await until(lambda: second.poll() is not None and raised)
             finally:
                 second.kill()
-        assert (is_first, second.returncode) == (True, 0)
+        assert (bool(is_first), second.returncode) == (True, 0)
     with sole_window(home, print) as is_first:
         assert is_first

@@ -104,7 +104,7 @@ async def test_measuring_can_be_cancelled_and_the_model_comes_back(home):
         await user.click("Measure")
         await user.sees("Measuring quantizations")
         await user.click("Cancel")
-        await until(lambda: not user.workspace.library.chores)
+        await until(lambda: not user.workspace.library.chores.running)
         await user.click("New chat")
         assert (await user.ask("Hello"))[0]
         assert user.workspace.settings.speeds == {}

@@ -2,9 +2,9 @@
 
 import re
 import zipfile
-import zlib
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,23 +15,24 @@ from app.chat.transfer.archive import FORMAT, Chat, in_order, read_archive
 from app.chat.transfer.chatgpt import read_chatgpt, stable_id
 from app.chat.turns import Turn
 from app.errors import UserError
-from app.files import check_not_placeholder, decode_any_text
+from app.files import check_not_placeholder, check_size, decode_any_text
+from app.formats.zip_file import opened_zip, read_member
 from app.progress import Progress
-from app.wording import size_text
 
-_MOST_BYTES = 2_000_000_000
+_MOST_BYTES, _IN_PARTS = 2_000_000_000, "Import it in parts."
 _EXPORTED = re.compile(r"(?:^|/)conversations(?:-\d+)?\.json$", re.IGNORECASE)
 
 
 def is_chat_export(path: Path) -> bool:
     """Guess, for something dropped on the window."""
     if path.suffix.lower() == ".zip" and zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
+        with _opened(path) as archive:
             return any(map(_EXPORTED.search, archive.namelist()))
     if path.suffix.lower() != ".json" or not path.is_file():
         return False
     with path.open("rb") as file:
-        return bool(_EXPORTED.search(path.name)) or FORMAT.encode() in file.read(100)
+        start = file.read(400).replace(b"\0", b"")  # It may be UTF-16.
+    return bool(_EXPORTED.search(path.name)) or FORMAT.encode() in start[:100]
 
 
 def read_chats(path: Path, progress: Progress) -> list[Chat]:
@@ -58,26 +59,20 @@ def _documents(path: Path) -> Iterator[tuple[str, bytes]]:
     with path.open("rb") as file:
         is_zip = file.read(2) == b"PK"
     if not is_zip:
-        _check_size(path.name, path.stat().st_size)
+        check_size(path.name, path.stat().st_size, _MOST_BYTES, _IN_PARTS)
         yield path.name, path.read_bytes()
         return
-    try:
-        with zipfile.ZipFile(path) as archive:
-            members = [info for info in archive.infolist() if _EXPORTED.search(info.filename)]
-            if not members:
-                raise UserError(f"{path.name} has no conversations.json. Give ChatGPT's export.")
-            _check_size(path.name, sum(info.file_size for info in members))
-            for info in members:
-                yield info.filename, archive.read(info)
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
-        raise UserError(
-            f"{path.name} is truncated, damaged or has a password. Get it again."
-        ) from error
+    with _opened(path) as archive:
+        members = [info for info in archive.infolist() if _EXPORTED.search(info.filename)]
+        if not members:
+            raise UserError(f"{path.name} has no conversations.json. Give ChatGPT's export.")
+        check_size(path.name, sum(info.file_size for info in members), _MOST_BYTES, _IN_PARTS)
+        for info in members:
+            yield info.filename, read_member(archive, info)
 
 
-def _check_size(name: str, size: int) -> None:
-    if size > _MOST_BYTES:
-        raise UserError(f"{name} holds more than {size_text(_MOST_BYTES)}. Import it in parts.")
+def _opened(path: Path) -> AbstractContextManager[zipfile.ZipFile]:
+    return opened_zip(path, f"{path.name} is truncated, damaged or has a password. Get it again.")
 
 
 def _from_turns(turns: tuple[Turn, ...], chat_id: str, where: str) -> Chat:

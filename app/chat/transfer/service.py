@@ -12,8 +12,9 @@ from app.chat.transfer.reading import read_chats
 from app.chat.transfer.writing import render
 from app.database import Database
 from app.errors import UserError
-from app.files import check_writable, replacing
+from app.files import check_writable
 from app.progress import Progress
+from app.scratch import replacing
 from app.wording import counted
 
 _LATEST_TIME = 4e9
@@ -47,9 +48,12 @@ class Transfer:
         for done, chat in enumerate(chats):
             progress.check()
             progress.report("Importing conversations", done, len(chats))
-            with self._database.transaction():
-                self._merge(chat, result)
+            self.merge(chat, result)
         return result
+
+    def merge(self, chat: Chat, result: Imported) -> None:
+        with self._database.transaction():
+            self._merge(chat, result)
 
     def _merge(self, chat: Chat, result: Imported) -> None:
         """Add the messages that are not here. A later export of one conversation extends it."""

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from app.chat.records import Message
 from app.chat.transfer.archive import FORMAT, VERSION, Chat, chat_as_json
 
-FORMATS = {"markdown": ".md", "json": ".json", "jsonl": ".jsonl"}
+FORMATS = ("markdown", "json", "jsonl")
 
 
 def render(chats: Iterable[Chat], layout: str, *, every_branch: bool) -> Iterator[str]:

@@ -1,21 +1,23 @@
 """The conversation on show, and the replies being written."""
 
 import asyncio
+import sqlite3
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from PySide6.QtCore import QObject, Signal
+from PySide6.QtCore import QObject, QTimer, Signal
 
 from app.chat.core import Core
 from app.chat.records import Draft, Message, ReplyDetails, VoiceChoice
 from app.chat.store import title_from
+from app.errors import UserError
 from app.progress import Progress, Step
 from app.ui.language import tr
 from app.ui.state.engine import EngineState
 from app.ui.state.notices import Notice, Notices, Remedy, sentence_for
 from app.ui.state.tasks import Latest, Tasks
 
-_PAGE = 30
+_PAGE, _RETRY_MILLISECONDS = 30, 3000
 
 
 @dataclass
@@ -45,6 +47,7 @@ class ChatState(QObject):
         self._notices = notices
         self._engine = engine
         self._writing: dict[str, Writing] = {}  # by conversation
+        self._unsaved: dict[str, Message] = {}
         self._closing = False
         # Queued since the last failure or launch. Any other queued message waits for the user.
         self._due: dict[str, list[Draft]] = {}
@@ -111,6 +114,7 @@ class ChatState(QObject):
     def _load(self) -> None:
         conversation = self._store.get(self.conversation_id)
         self.messages = self._store.branch(conversation.leaf_id if conversation else None, _PAGE)
+        self.messages = [self._unsaved.get(message.id, message) for message in self.messages]
         if self.writing and self.messages and self.messages[-1].id == self.writing.message.id:
             self.messages[-1] = self.writing.message
 
@@ -257,6 +261,7 @@ class ChatState(QObject):
 
     def stop_all(self) -> None:
         self._closing = True
+        self.save_unsaved()
         for conversation_id in self._writing:
             self.stop(conversation_id)
 
@@ -336,7 +341,18 @@ class ChatState(QObject):
     def _end(self, writing: Writing, **details: object) -> None:
         ended = (writing.message.details or ReplyDetails()).changed(**details)
         writing.message = replace(writing.message, details=ended)
-        self._store.save_reply(writing.message)
+        self._unsaved[writing.message.id] = writing.message
+        self.save_unsaved()
+
+    def save_unsaved(self) -> None:
+        """A reply that the disk would not take stays on screen, and is offered to it again."""
+        try:
+            for reply in list(self._unsaved.values()):
+                self._store.save_reply(reply)
+                del self._unsaved[reply.id]
+        except (UserError, sqlite3.Error):
+            if not self._closing:
+                QTimer.singleShot(_RETRY_MILLISECONDS, self, self.save_unsaved)
 
     def _stepped(self, writing: Writing, step: Step) -> None:
         writing.step = step

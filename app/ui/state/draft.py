@@ -89,7 +89,7 @@ class DraftState(QObject):
             signal.emit()
 
     def _move_to_conversation(self) -> None:
-        for owner, draft in ((None, Draft()), (self._chat.conversation_id, self.draft)):
+        for owner, draft in ((self._chat.conversation_id, self.draft), (None, Draft())):
             self._core.drafts.set_text(owner, draft.text)
             self._core.drafts.set_attachments(owner, draft.attachments)
         self._owner = self._chat.conversation_id
@@ -122,7 +122,7 @@ class DraftState(QObject):
     def _attach(self, name: str, work: Callable[[Progress], Attachment]) -> None:
         async def read(owner: str | None) -> None:
             async with self._busy:
-                found = await self._library.work(work, f"attach {name}")
+                found = await self._library.chores.run(work, f"attach {name}")
                 if found and owner == self._owner:
                     self._put(self.draft.changed(attachments=(*self.draft.attachments, found)))
                 elif found:
@@ -211,7 +211,7 @@ class DraftState(QObject):
         self._put(self.draft.changed(attachments=kept))
 
     def _load(self, voice: VoiceChoice, progress: Progress) -> None:
-        settings = self._core.settings.load().engine.with_environment()
+        settings = self._core.engine_settings()
         self._core.speakers.ready(self._core.speakers.cast(voice, progress), settings, progress)
 
     def _measure(

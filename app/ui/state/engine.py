@@ -122,7 +122,7 @@ class EngineState(QObject):
             self.using(voice)
             progress = self._warming = self._tasks.progress(lambda s: self._show(progress, s))
             try:
-                settings = self._core.settings.load().engine.with_environment()
+                settings = self._core.engine_settings()
                 speakers = self._core.speakers
                 speaker = await self._tasks.in_thread(
                     lambda: speakers.ready(speakers.cast(voice, progress), settings, progress),

@@ -85,7 +85,9 @@ class EvaluationState(QObject):
 
     def open_file(self, path: Path) -> None:
         async def read() -> None:
-            if cases := await self._library.work(lambda _: read_prompt_set(path), "evaluation"):
+            if cases := await self._library.chores.run(
+                lambda _: read_prompt_set(path), "evaluation"
+            ):
                 self.set(file=path, cases=cases)
 
         self._tasks.spawn(read())
@@ -109,7 +111,7 @@ class EvaluationState(QObject):
         def work() -> None:
             points = checkpoints_of(self._core, run, model_id, progress) if run else []
             results.columns = [Column(contestant) for contestant in (*chosen, *points)]
-            settings = self._core.settings.load().engine.with_environment()
+            settings = self._core.engine_settings()
             Evaluation(
                 self._core, settings, lambda voice: voice.sampling or EVAL_SAMPLING, with_replies
             ).run(results, progress, lambda: show(None))

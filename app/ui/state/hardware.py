@@ -43,7 +43,7 @@ class HardwareState(QObject):
         async with self._looking:
             planner = None
             with contextlib.suppress(UserError, OSError):  # Loading the model says what is wrong.
-                settings = self._core.settings.load().engine.with_environment()
+                settings = self._core.engine_settings()
                 await self._find_devices(settings)
                 planner = await self._tasks.in_thread(lambda: self._plan(settings))
             self.planner = planner
@@ -76,7 +76,7 @@ class HardwareState(QObject):
             file = core.models.current(model).file if model else None
             return tune(core.engine, file, settings.with_environment(), core.paths.cache, progress)
 
-        found = await self._library.work(work, "tuning", queue=self._engine.turn)
+        found = await self._library.chores.run(work, "tuning", queue=self._engine.turn)
         self._engine.settle()
         self._engine.warm(self._chat.voice)
         return found

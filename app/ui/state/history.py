@@ -119,7 +119,7 @@ class HistoryState(QObject):
 
     def import_file(self, path: Path) -> None:
         async def run() -> None:
-            result = await self._library.work(
+            result = await self._library.chores.run(
                 lambda p: self._core.transfer.import_file(path, p), "import"
             )
             self.changed.emit()
@@ -138,7 +138,7 @@ class HistoryState(QObject):
             return True
 
         async def run() -> None:
-            if await self._library.work(write, "export"):
+            if await self._library.chores.run(write, "export"):
                 self._notices.put("export", Notice(tr("Wrote {path}.", path=path)))
 
         self._tasks.spawn(run())

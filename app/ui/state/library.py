@@ -1,11 +1,10 @@
-"""The library as the window sees it, and the long work under way on it."""
+"""The library as the window sees it."""
 
 import asyncio
 import contextlib
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from PySide6.QtCore import QObject, Signal
 
@@ -16,15 +15,16 @@ from app.adapters.places import looks_like_adapter
 from app.adapters.preparer import Plan
 from app.chat.core import Core
 from app.chat.records import AdapterChoice, VoiceChoice
-from app.errors import Cancelled, UserError
+from app.errors import UserError
 from app.files import remove_files
 from app.models.contents import kinds_in
 from app.models.download_queue import Download, Kind
 from app.models.library import Model
 from app.models.sources import HubSource, hub_source, parse_source
-from app.progress import Progress, Step
+from app.progress import Progress
 from app.ui.language import tr
 from app.ui.state.chat import ChatState
+from app.ui.state.chores import Chores
 from app.ui.state.downloads import DownloadsState, Row
 from app.ui.state.engine import EngineState
 from app.ui.state.notices import Notice, Notices, Remedy
@@ -33,7 +33,6 @@ from app.ui.state.tasks import Tasks
 if TYPE_CHECKING:
     from app.models.finder import Found
 
-T = TypeVar("T")
 TOUR_QUESTION = "What is the capital of France?"  # The tour's model knows only English.
 _TOUR_HINT = tr(
     "This is the pirate adapter. Choose json or shout in the Adapter menu, then "
@@ -41,15 +40,8 @@ _TOUR_HINT = tr(
 )
 
 
-@dataclass(eq=False)
-class Chore:
-    step: Step | None = None  # None until it has been going long enough to be worth showing
-    progress: Progress = field(default_factory=Progress)
-
-
 class LibraryState(QObject):
     changed = Signal()
-    chores_changed = Signal()
     added = Signal(object)
     tour_started = Signal()
     page_wanted = Signal(str)  # an adapter's id
@@ -68,7 +60,8 @@ class LibraryState(QObject):
         self._watching = False
         self.models: list[Model] = []
         self.adapters: list[Adapter] = []
-        self.chores: list[Chore] = []
+        self.chores = Chores(tasks, notices)
+        self.chores.ended.connect(self.refresh)
         self.downloads = DownloadsState(
             core.models.downloads,
             tasks,
@@ -147,9 +140,9 @@ class LibraryState(QObject):
             return Remedy(tr("Try again"), lambda: self.add(source, kind, name, accepted))
 
         if (place := hub_source(source)) is None:
-            if entry := await self.work(work, "add", remedy, self._adding):
+            if entry := await self.chores.run(work, "add", remedy, self._adding):
                 self._announce(entry)
-        elif kind := kind or await self.work(lambda p: _kind_on_hub(place, p), "add", remedy):
+        elif kind := kind or await self.chores.run(lambda p: _kind_on_hub(place, p), "add", remedy):
             self.download(Download(source=place, kind=kind, name=name, accepted=tuple(accepted)))
 
     def _add_now(
@@ -190,7 +183,9 @@ class LibraryState(QObject):
     def use_found(self, found: "Sequence[Found]") -> None:
         async def use() -> None:
             add = self._core.finder.add
-            added = await self.work(lambda p: [add(f, p) for f in found], "add", queue=self._adding)
+            added = await self.chores.run(
+                lambda p: [add(f, p) for f in found], "add", queue=self._adding
+            )
             if added and (len(added) == 1 or self._chat.voice.model_id is None):
                 self._announce(added[0])
 
@@ -219,7 +214,7 @@ class LibraryState(QObject):
             was_loaded = model is not None and model.id == self._engine.model_id
             await self._engine.release(model_id=model.id if model else None)
             async with self.downloads.held_back() if is_move else contextlib.nullcontext():
-                await self.work(work, "files", queue=self._adding)
+                await self.chores.run(work, "files", queue=self._adding)
             self.changed.emit()
             if was_loaded:
                 self._engine.warm(self._chat.voice)
@@ -231,7 +226,9 @@ class LibraryState(QObject):
 
     async def _tour(self) -> None:
         again = Remedy(tr("Try again"), self.take_tour)
-        if added := await self.work(self._core.add_tour, "add", lambda _: again, self._adding):
+        if added := await self.chores.run(
+            self._core.add_tour, "add", lambda _: again, self._adding
+        ):
             model, (first, *_) = added
             self.tour_started.emit()
             self._chat.open(None)
@@ -239,43 +236,6 @@ class LibraryState(QObject):
             self._chat.set_voice(voice)
             self._chat.send(TOUR_QUESTION, temperature=0)
             self._notices.put("tour", Notice(_TOUR_HINT))
-
-    async def work(
-        self,
-        work: Callable[[Progress], T],
-        topic: str,
-        remedy: Callable[[BaseException], Remedy | None] = lambda error: None,
-        queue: asyncio.Lock | None = None,
-    ) -> T | None:
-        """Run work with a progress bar and Cancel. If it fails, say why and return None."""
-        chore = Chore(Step(tr("Waiting to start")) if queue else None)
-
-        def show(step: Step) -> None:
-            chore.step = step
-            self.chores_changed.emit()
-
-        progress = chore.progress = self._tasks.progress(show)
-        self._notices.put(topic, None)
-        self.chores.append(chore)
-        self.chores_changed.emit()
-        try:
-            async with queue or asyncio.Lock():
-                progress.check()
-                return await self._tasks.in_thread(lambda: work(progress), progress)
-        except Exception as error:
-            self._notices.report(Cancelled() if progress.cancelled else error, topic, remedy(error))
-            return None
-        finally:
-            self._forget(chore)
-            self.refresh()
-
-    def cancel(self, chore: Chore) -> None:
-        chore.progress.cancel()
-        self._forget(chore)
-
-    def _forget(self, chore: Chore) -> None:
-        self.chores = [other for other in self.chores if other is not chore]
-        self.chores_changed.emit()
 
     def set_template(self, model: Model, template: str | None) -> None:
         if template:
@@ -295,7 +255,7 @@ class LibraryState(QObject):
     def use_checkpoint(self, adapter: Adapter, checkpoint: str | None) -> None:
         async def switch() -> None:
             use = self._core.adapters.use_checkpoint
-            if await self.work(lambda progress: use(adapter, checkpoint, progress), "add"):
+            if await self.chores.run(lambda progress: use(adapter, checkpoint, progress), "add"):
                 text = tr(
                     "{name} now uses {checkpoint}.",
                     name=adapter.name,
@@ -310,7 +270,7 @@ class LibraryState(QObject):
             def work(progress: Progress) -> Adapter:
                 return self._core.adapters.add(source, progress, checkpoint=checkpoint)
 
-            if entry := await self.work(work, "add", queue=self._adding):
+            if entry := await self.chores.run(work, "add", queue=self._adding):
                 self.added.emit(entry)
 
         self._tasks.spawn(add())

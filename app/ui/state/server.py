@@ -66,7 +66,7 @@ class ServerState(QObject):
         from app.server.service import Server
 
         options = Options(
-            engine=lambda: self._core.settings.load().engine.with_environment(),
+            engine=self._core.engine_settings,
             port=port,
             api_key=key_from_environment(),
             on_load=lambda: self._tasks.post(self._engine.take_stock),

@@ -96,7 +96,7 @@ class VoiceState(QObject):
         def cost(progress: Progress) -> list[str | None]:
             return [self._core.speakers.cost(self._core.speakers.cast(voice, progress), progress)]
 
-        found = await self._library.work(cost, "proposal")
+        found = await self._library.chores.run(cost, "proposal")
         if ticket is not self._proposal:
             return
         if found and not found[0]:
@@ -193,7 +193,7 @@ class VoiceState(QObject):
         self._tasks.spawn(self._export(self.current, target, merged))
 
     async def _export(self, voice: VoiceChoice, target: Path, merged: bool) -> None:
-        notes = await self._library.work(
+        notes = await self._library.chores.run(
             lambda progress: export_voice(self._core, voice, target, progress, merged=merged),
             "export",
         )

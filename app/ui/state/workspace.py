@@ -4,6 +4,7 @@ from PySide6.QtCore import QObject, Signal
 
 from app.chat.core import Core
 from app.engine.state_files import trim
+from app.settings import Settings
 from app.ui.state.chat import ChatState
 from app.ui.state.compare import CompareState
 from app.ui.state.draft import DraftState
@@ -28,7 +29,7 @@ class Workspace(QObject):
         self.core = core
         self.notices = Notices()
         self.tasks = Tasks(self.notices.report)
-        self.settings = core.settings.load()
+        self.settings = self._saved()
         self.engine = EngineState(core, self.tasks, self.notices)
         self.chat = ChatState(core, self.tasks, self.notices, self.engine)
         self.library = LibraryState(core, self.tasks, self.notices, self.engine, self.chat)
@@ -42,8 +43,6 @@ class Workspace(QObject):
         self.compare = CompareState(core, self.tasks, self.engine, self.chat)
         self.evaluation = EvaluationState(core, self.tasks, self.notices, self.engine, self.library)
         self.server = ServerState(core, self.tasks, self.notices, self.engine)
-        if core.settings.problem:
-            self.notices.put("settings", Notice(core.settings.problem, is_error=True))
 
     def resume(self) -> None:
         """Go on where the user left off."""
@@ -60,9 +59,21 @@ class Workspace(QObject):
         self.library.follow_sources()
         self.library.downloads.take_up()
         self.history.changed.emit()
+        if (saved := self._saved()) != self.settings:
+            self._take_up(saved)
+
+    def _saved(self) -> Settings:
+        settings, file = self.core.settings.load(), self.core.settings
+        if file.problem:
+            self.notices.put("settings", Notice(file.problem, is_error=True))
+            file.problem = None
+        return settings
 
     def save_settings(self, **sections: object) -> None:
-        before, self.settings = self.settings, self.core.settings.save(**sections)
+        self._take_up(self.core.settings.save(**sections))
+
+    def _take_up(self, settings: Settings) -> None:
+        before, self.settings = self.settings, settings
         self.settings_changed.emit()
         self.server.follow(self.settings)
         if (limit := self.settings.engine.disk_cache) < before.engine.disk_cache:
@@ -74,6 +85,12 @@ class Workspace(QObject):
         async with self.engine.turn:  # The engine with the old limit saves its states as it goes.
             await self.tasks.in_thread(self.core.engine.unload)
             await self.tasks.in_thread(lambda: trim(self.core.paths.states, megabytes * 10**6))
+
+    def put_away(self) -> None:
+        """What must be done if there is no time to `close`. Replies save themselves as they go."""
+        self.draft.close()
+        self.chat.save_unsaved()
+        self.core.conversations.purge()
 
     async def close(self) -> None:
         self.draft.close()

@@ -16,8 +16,8 @@ AT_ONCE = 1500  # characters
 _SLICE_SECONDS, _LONGEST_LINE = 0.003, 2000
 
 
-def code_style(ink: str | None = None) -> QTextCharFormat:
-    return QTextCharFormat(_style(ink, theme.text_size()))
+def code_style() -> QTextCharFormat:
+    return QTextCharFormat(_style(None, theme.text_size()))
 
 
 @functools.cache

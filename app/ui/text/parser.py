@@ -10,8 +10,8 @@ from markdown_it.tree import SyntaxTreeNode as Node
 _LONGEST = 2000  # An opening mark that is not closed by then was no formula.
 _MOST_LINES = 60
 _CLOSERS = {"$$": "$$", "\\[": "\\]", "\\(": "\\)"}
-# As in Pandoc, the dollars must touch what is between them, and no digit may follow the second.
-# That leaves "$5 and $10" and "$5-$10" alone.
+# As in Pandoc, the dollars must touch what is between them, and no letter or digit may follow
+# the second. That leaves "$5 and $10" and "$5-$10" alone.
 _DOLLARS = re.compile(r"\$(?![\s$])((?:\\.|[^$\\`\n])+?)(?<!\s)\$(?!\w)", re.ASCII)
 _BAR = re.compile(r"(?<!\\)\|")
 

@@ -1,0 +1,29 @@
+"""`lorikeet cache`."""
+
+import click
+
+from app.cli.console import open_core
+from app.engine import state_files
+from app.files import remove_files, size_or_zero
+from app.wording import counted, size_text
+
+
+@click.command()
+@click.option("--clear", is_flag=True, help="Delete them. Each is made again when it is needed.")
+@click.option(
+    "--forget-gpu", is_flag=True, help="Forget what went wrong on a GPU, and check again."
+)
+def cache(clear: bool, forget_gpu: bool) -> None:
+    """Show the disk space that derived copies of models and KV states take."""
+    with open_core() as core:
+        if forget_gpu:
+            core.engine.forget_faults()
+        if clear:
+            remove_files(core.preparer.derived_copies())
+            state_files.clear(core.paths.states)
+        for kind, files, folder in (
+            ("derived model", core.preparer.derived_copies(), core.paths.derived_models),
+            ("KV state", state_files.stored(core.paths.states), core.paths.states),
+        ):
+            size = size_text(sum(map(size_or_zero, files)))
+            print(f"{counted(len(files), kind)}, {size}, in {folder}")

@@ -1,0 +1,41 @@
+"""What is shown in place of the window when the database is damaged."""
+
+import asyncio
+
+from PySide6.QtWidgets import QApplication, QDialog
+
+from app.chat.recovery import restore
+from app.database import DamagedDatabase
+from app.paths import Paths
+from app.settings import SettingsFile
+from app.ui import theme
+from app.ui.language import tr
+from app.ui.widgets import STRETCH, Button, column, label, row
+
+
+async def offer_backup(paths: Paths, error: DamagedDatabase) -> str | None:
+    """Return what was done, or None if the user would rather quit."""
+    application = QApplication.instance()
+    assert isinstance(application, QApplication)
+    theme.apply(application, SettingsFile(paths.settings).load().theme)
+    if error.backup_time:
+        verb = tr("Restore the backup")
+        offer = tr("Lorikeet can go on from the backup of {time}.", time=error.backup_time)
+    else:
+        verb, offer = tr("Start a new one"), tr("There is no backup of it.")
+    promise = tr(
+        "Conversations that can still be read are brought over. The damaged file is set aside "
+        "unchanged, and no model or adapter is deleted."
+    )
+    (dialog := QDialog()).setWindowTitle("Lorikeet")
+    dialog.setWindowIcon(theme.icon("lorikeet"))
+    dialog.setFixedWidth(500)
+    (confirm := Button(verb, dialog.accept, "primary")).setDefault(True)
+    title = label(tr("The database is damaged"), "title")
+    text = label(f"{offer} {promise}", "muted", wrap=True)
+    buttons = row(STRETCH, Button(tr("Quit"), dialog.reject), confirm)
+    dialog.setLayout(column(title, text, 8, buttons, spacing=12, margins=24))
+    answer: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+    dialog.finished.connect(answer.set_result)
+    dialog.show()
+    return str(restore(paths.database)) if await answer else None

@@ -1,0 +1,70 @@
+"""Long work that is shown with a progress bar and Cancel."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from PySide6.QtCore import QObject, Signal
+
+from app.errors import Cancelled
+from app.progress import Progress, Step
+from app.ui.language import tr
+from app.ui.state.notices import Notices, Remedy
+from app.ui.state.tasks import Tasks
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class Chore:
+    step: Step | None = None  # None until it has been going long enough to be worth showing
+    progress: Progress = field(default_factory=Progress)
+
+
+class Chores(QObject):
+    changed = Signal()
+    ended = Signal()
+
+    def __init__(self, tasks: Tasks, notices: Notices) -> None:
+        super().__init__()
+        self._tasks = tasks
+        self._notices = notices
+        self.running: list[Chore] = []
+
+    async def run(
+        self,
+        work: Callable[[Progress], T],
+        topic: str,
+        remedy: Callable[[BaseException], Remedy | None] = lambda error: None,
+        queue: asyncio.Lock | None = None,
+    ) -> T | None:
+        """Run work with a progress bar and Cancel. If it fails, say why and return None."""
+        chore = Chore(Step(tr("Waiting to start")) if queue else None)
+
+        def show(step: Step) -> None:
+            chore.step = step
+            self.changed.emit()
+
+        progress = chore.progress = self._tasks.progress(show)
+        self._notices.put(topic, None)
+        self.running.append(chore)
+        self.changed.emit()
+        try:
+            async with queue or asyncio.Lock():
+                progress.check()
+                return await self._tasks.in_thread(lambda: work(progress), progress)
+        except Exception as error:
+            self._notices.report(Cancelled() if progress.cancelled else error, topic, remedy(error))
+            return None
+        finally:
+            self._forget(chore)
+            self.ended.emit()
+
+    def cancel(self, chore: Chore) -> None:
+        chore.progress.cancel()
+        self._forget(chore)
+
+    def _forget(self, chore: Chore) -> None:
+        self.running = [other for other in self.running if other is not chore]
+        self.changed.emit()
