@@ -34,6 +34,7 @@ os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the offload checks on a real GPU")
+    parser.addoption("--campaign", action="store_true", help="run the fault campaign in full")
 
 
 def pytest_configure(config):
@@ -41,6 +42,8 @@ def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if config.getoption("gpu"):
         config.option.markexpr = "gpu"
+    if config.getoption("campaign") and config.args_source != config.ArgsSource.ARGS:
+        config.args = ["tests/campaign"]
 
 
 @pytest.fixture(scope="session")

@@ -5,6 +5,7 @@ INJECTED_FAULT is `KIND if CONDITION`, where the condition sees the `load` and t
 
 import os
 import sys
+import time
 
 if "app.engine.worker" in sys.orig_argv and (fault := os.environ.get("INJECTED_FAULT")):
     from app.engine import llama
@@ -27,6 +28,8 @@ if "app.engine.worker" in sys.orig_argv and (fault := os.environ.get("INJECTED_F
         context.step = sum(len(part.tokens) for part in parts)
         if strikes(context, "crash"):
             os.abort()
+        if strikes(context, "hang"):
+            time.sleep(3600)
         return process(context, parts, *rest)
 
     def faulty_logits(context, index):

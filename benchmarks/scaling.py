@@ -1,0 +1,169 @@
+"""What each parser costs on ten times the usual input, against the usual.
+
+python -m benchmarks.scaling
+"""
+
+import json
+import os
+import pickle
+import struct
+import sys
+import tempfile
+import time
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from PySide6.QtWidgets import QApplication
+
+from app.adapters.places import open_place
+from app.chat.core import Core
+from app.chat.documents import read_document
+from app.chat.prompt_sets import read_prompt_set
+from app.files import read_json
+from app.formats.gguf_file import read_gguf
+from app.formats.gguf_writer import F32, TensorPlan, write_gguf
+from app.formats.pickles import read_pickle
+from app.formats.safetensors_file import read_safetensors
+from app.paths import Paths
+from app.progress import Progress
+from app.ui import theme
+from app.ui.text.views import MarkdownView
+
+ROUNDS, TARGET = 3, 15  # Ten, and room for caches and for noise.
+LINE = "The quick brown fox asks for **one more** line of `text`.\n"
+Work = Callable[[], object]
+
+
+def _zip(path: Path, files: dict[str, str]) -> Path:
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, text in files.items():
+            archive.writestr(name, text)
+    return path
+
+
+def _text(path: Path, text: str) -> Path:
+    path.write_text(text, "utf-8")
+    return path
+
+
+def pickled(count: int, folder: Path) -> Work:
+    data = pickle.dumps({f"layer.{n}": (f"{n}", (n, 2), (2, 1)) for n in range(count)}, 2)
+    return lambda: read_pickle(data, max, bool)
+
+
+def safetensors(count: int, folder: Path) -> Work:
+    entry = {"dtype": "F32", "shape": [1]}
+    tensors = {f"t{n}": entry | {"data_offsets": [4 * n, 4 * n + 4]} for n in range(count)}
+    header = json.dumps(tensors).encode()
+    (path := folder / "a").write_bytes(struct.pack("<Q", len(header)) + header + bytes(4 * count))
+    return lambda: read_safetensors(path)
+
+
+def gguf(count: int, folder: Path) -> Work:
+    plans = [TensorPlan(f"t{n}", (8,), F32, lambda: [np.zeros(8, "f")]) for n in range(count)]
+    write_gguf(folder / "a", "llama", {"tokens": ["word"] * 100 * count}, plans, Progress(), "")
+    return lambda: read_gguf(folder / "a")
+
+
+def config(count: int, folder: Path) -> Work:
+    path = _text(folder / "a", json.dumps({f"k{n}": [n, {"a": "b"}] for n in range(count)}))
+    return lambda: read_json(path)
+
+
+def zip_of_a_run(count: int, folder: Path) -> Work:
+    names = ("adapter_config.json", "adapter_model.safetensors", "optimizer.pt")
+    files = {f"run/checkpoint-{n}/{name}": "" for n in range(count) for name in names}
+    path = _zip(folder / "a.zip", files)
+    with Core(Paths.under(folder)) as core:
+        return lambda: open_place(path, core.models.downloads, Progress()).select()
+
+
+def _importing(path: Path) -> Work:
+    def work() -> None:
+        with tempfile.TemporaryDirectory() as home, Core(Paths.under(Path(home))) as core:
+            core.transfer.import_file(path, Progress())
+
+    return work
+
+
+def many_chats(count: int, folder: Path) -> Work:
+    lines = (json.dumps({"prompt": f"{n} {LINE}", "response": LINE}) for n in range(count))
+    return _importing(_text(folder / "a.jsonl", "\n".join(lines)))
+
+
+def one_long_chat(count: int, folder: Path) -> Work:
+    message = {"author": {"role": "user"}, "content": {"parts": [LINE]}}
+    nodes = {f"{n}": {"parent": f"{n - 1}", "message": message} for n in range(count)}
+    return _importing(_text(folder / "a.json", json.dumps([{"mapping": nodes}])))
+
+
+def prompt_table(count: int, folder: Path) -> Work:
+    path = _text(folder / "a.csv", "prompt;expected\n" + f"a question;{LINE}" * count)
+    return lambda: read_prompt_set(path)
+
+
+def legacy_text(count: int, folder: Path) -> Work:
+    (path := folder / "a.txt").write_bytes(f"Grüße. {LINE}".encode("cp1252") * count)
+    return lambda: read_document(path, Progress())
+
+
+def word_file(count: int, folder: Path) -> Work:
+    xml = "<d>" + f"<p><r><t>{LINE}</t></r></p>" * count + "</d>"
+    path = _zip(folder / "a.docx", {"word/document.xml": xml})
+    return lambda: read_document(path, Progress())
+
+
+def markdown(start: str, unit: str) -> Callable[[int, Path], Work]:
+    def show(text: str) -> None:
+        (view := MarkdownView()).show_text(text, final=True)
+        while view.is_busy:
+            QApplication.processEvents()
+
+    return lambda count, _: lambda: show(start + unit * count)
+
+
+CASES = {
+    "pickle": (pickled, 1000),
+    "safetensors header": (safetensors, 1000),
+    "GGUF header": (gguf, 1000),
+    "config": (config, 10_000),
+    "zip of a run": (zip_of_a_run, 100),
+    "many chats": (many_chats, 300),
+    "one long chat": (one_long_chat, 500),
+    "prompt table": (prompt_table, 1000),
+    "text in a code page": (legacy_text, 10_000),
+    "Word file": (word_file, 3000),
+    "Markdown, paragraphs": (markdown("", f"{LINE}\n"), 200),
+    "Markdown, one paragraph": (markdown("", LINE), 200),
+    "Markdown, a list": (markdown("", f"- {LINE}"), 200),
+    "Markdown, a table": (markdown("| a | b |\n|-|-|\n", "| one | **two** |\n"), 100),
+    "Markdown, code blocks": (markdown("", "```python\nx = 1\n```\n"), 30),
+    "Markdown, unclosed marks": (markdown("", "[a *b $c \\( "), 200),
+}
+
+
+def seconds(make: Callable[[int, Path], Work], count: int) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        work, taken = make(count, Path(folder)), []
+        for _ in range(ROUNDS):
+            began = time.process_time()
+            work()
+            taken.append(time.process_time() - began)
+    return min(taken)
+
+
+def main() -> int:
+    os.environ["QT_QPA_PLATFORM"] = "offscreen"
+    theme.apply(_application := QApplication([]), "light")
+    ratios = []
+    for name, (make, count) in CASES.items():
+        usual, large = seconds(make, count), seconds(make, 10 * count)
+        ratios.append(large / usual)
+        print(f"{name:26} {count:6,}: {usual:6.3f} s, then {large:6.3f} s: {ratios[-1]:.1f}x")
+    return int(max(ratios) > TARGET)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,185 @@
+"""Backups, damage, and data from other releases."""
+
+import asyncio
+import os
+import random
+import shutil
+import time
+
+import pytest
+from PySide6.QtWidgets import QApplication, QDialog, QPushButton
+
+from app import backups
+from app.chat.core import Core
+from app.chat.records import VoiceChoice
+from app.chat.recovery import restore
+from app.database import DamagedDatabase
+from app.ui import launch
+from app.ui.window import Window
+from tests.support import commands
+from tests.support.driving import Driver, until
+from tests.support.models import DATA
+from tests.support.serving import eventually
+
+PAGE = 4096
+
+
+def say(paths, *titles):
+    with Core(paths) as core:
+        for title in titles:
+            chat = core.conversations.create(title, VoiceChoice()).id
+            core.conversations.append(chat, None, "user", f"{title} " * 300)
+
+
+def titles(paths):
+    with Core(paths) as core:
+        store = core.conversations
+        return {chat.title for chat in store.all() if store.branch(chat.leaf_id)}
+
+
+def version(file):
+    with backups.opened(file) as connection:
+        return connection.execute("PRAGMA user_version").fetchone()[0]
+
+
+def age(paths):
+    for backup in backups.backups_of(paths.database):
+        older = backup.stat().st_mtime - backups.EVERY_SECONDS - 1
+        os.utime(backup, (older, older))
+        backup.rename(backup.with_name(f"{backup.name.partition('-2')[0]}-2-{older}.sqlite3"))
+
+
+@pytest.fixture
+def backed_up(paths):
+    """Twenty conversations are in the backup, and one is newer."""
+    say(paths, *(f"old {n}" for n in range(20)))
+    assert len(titles(paths)) == 20
+    say(paths, "new")
+    return paths.database
+
+
+def test_a_migration_is_backed_up_first(paths):
+    shutil.copytree(DATA / "home-1", paths.data)
+    Core(paths).close()
+    (backup,) = backups.backups_of(paths.database)
+    assert (backup.name[:16], version(backup)) == ("before-migration", 1)
+    expected = titles(paths)
+    paths.database.write_bytes(b"nonsense" * 100)
+    restore(paths.database)
+    assert (titles(paths), version(paths.database) > 1) == (expected, True)
+
+
+def test_one_is_made_each_day_and_five_are_kept(paths):
+    for day in range(8):
+        say(paths, f"day {day}"), say(paths)
+        assert len(backups.backups_of(paths.database)) == min(day + 1, 5)
+        age(paths)
+    assert {file.suffix for file in (paths.data / "backups").iterdir()} == {".sqlite3"}
+
+
+def test_a_program_that_stays_open_backs_up_too(paths, monkeypatch):
+    monkeypatch.setattr(backups, "_LOOK_SECONDS", 0.05)
+    with Core(paths):
+        assert eventually(lambda: backups.backups_of(paths.database))
+
+
+@pytest.mark.parametrize("kept", [0, 50, PAGE])
+def test_a_damaged_one_is_set_aside_unchanged_and_the_backup_is_offered(paths, backed_up, kept):
+    assert "sound" in commands.run("restore")[2]
+    backed_up.write_bytes(damaged := backed_up.read_bytes()[:kept])
+    code, _, error = commands.run("chats", "list")
+    assert (code, time.strftime("backup of %Y-") in error, "lorikeet restore" in error) == (
+        1,
+        True,
+        True,
+    )
+    assert commands.run("restore")[0] == 0
+    assert [file.read_bytes() for file in paths.data.glob("damaged-*/*.sqlite3")] == [damaged]
+    assert len(titles(paths)) == 20
+
+
+def test_any_page_may_be_lost(paths, backed_up, times, report):
+    """Damage is noticed by the next backup at the latest, and never pushes a good backup out."""
+    shutil.copytree(paths.data, start := paths.data.with_name("start"))
+    pages, rescued = backed_up.stat().st_size // PAGE, 0
+    chosen = times(range(pages), random.Random(0).sample(range(pages), 6))
+    for page in chosen:
+        shutil.rmtree(paths.data), shutil.copytree(start, paths.data)
+        with backed_up.open("rb+") as file:
+            file.seek(page * PAGE)
+            file.write(random.Random(page).randbytes(PAGE))
+        age(paths)
+        with pytest.raises(DamagedDatabase):
+            titles(paths), titles(paths)
+        restore(backed_up)
+        found = titles(paths)
+        assert found >= {f"old {n}" for n in range(20)}
+        assert backups.is_sound(backed_up)
+        rescued += "new" in found
+    assert rescued > len(chosen) / 2
+    report(f"the conversation since the backup was rescued for {rescued} of {len(chosen)} pages")
+
+
+def test_a_damaged_backup_gives_way_to_an_older_one(paths, backed_up):
+    age(paths), say(paths)
+    for file in (backups.backups_of(backed_up)[0], backed_up):
+        file.write_bytes(b"x" * 9000)
+    restore(backed_up)
+    assert len(titles(paths)) == 20
+
+
+def test_models_that_the_backup_does_not_know_are_not_deleted(paths, backed_up, gguf):
+    assert commands.run("model", "add", gguf("tiny"), "--quant", "q8_0")[0] == 0
+    backed_up.write_bytes(b"")
+    restore(backed_up), say(paths)
+    assert len(list(paths.models.glob("*/model.gguf"))) == 1
+
+
+@pytest.mark.parametrize("answer", ["Restore the backup", "Quit"])
+def test_the_window_offers_the_backup(paths, backed_up, display, answer):
+    backed_up.write_bytes(damaged := b"x" * 9000)
+
+    def shown(kind):
+        return [w for w in QApplication.topLevelWidgets() if isinstance(w, kind) and w.isVisible()]
+
+    async def main():
+        showing = asyncio.ensure_future(launch._show(paths, (), briefly=True))
+        (dialog,) = await until(lambda: shown(QDialog))
+        if folder := os.environ.get("LORIKEET_SCREENSHOTS"):
+            dialog.grab().save(f"{folder}/damaged.png")
+        next(b for b in dialog.findChildren(QPushButton) if b.text() == answer).click()
+        if answer != "Quit":
+            (window,) = await until(lambda: shown(Window))
+            assert ("old 19" in Driver(window).listed(), "is in use" in Driver(window).texts()) == (
+                True,
+                True,
+            )
+        await showing
+
+    launch.run(main)
+    assert (backed_up.read_bytes() == damaged) == (answer == "Quit")
+
+
+def test_data_from_a_newer_release_is_refused_untouched(paths, backed_up):
+    with backups.opened(backed_up) as connection:
+        connection.execute("PRAGMA user_version = 99")
+    paths.settings.write_text('{"theme": "one from the future"}')
+    age(paths)
+
+    def files():
+        return {
+            f: f.read_bytes() for f in paths.data.rglob("*") if f.is_file() and f.suffix != ".log"
+        }
+
+    before = files()
+    for command in (["chats", "list"], ["restore", "--force"]):
+        assert "newer Lorikeet" in commands.run(*command)[2]
+    assert files() == before
+
+
+def test_what_is_purged_is_gone_from_the_file(paths):
+    say(paths, "zyzzyva", "other")
+    with Core(paths) as core:
+        core.conversations.delete(core.conversations.all()[-1].id)
+        core.conversations.purge()
+    assert [word in paths.database.read_bytes() for word in (b"zyzzyva", b"other")] == [False, True]
