@@ -9,6 +9,7 @@ from pathlib import Path
 from installer.bundle import compilers, conda, shader_cache
 from installer.bundle.steps import cached, remove, run, write
 from installer.bundle.targets import OLDEST_MACOS, Target
+from installer.source.console import output_of
 from installer.source.engine import RPC_DEFINES
 from installer.source.environment import engine_requirement
 from installer.source.vendored import llama_cpp_source
@@ -81,13 +82,22 @@ def _build(target: Target, folder: Path) -> None:
     given = [f"-D{name}={value}" for name, value in options.items()]
     title = f"the engine for {target.name}"
     run(f"Configuring {title}", cmake, "-S", source, "-B", build, "-GNinja", ninja, *given)
-    run(f"Building {title}", cmake, "--build", build)
+    run(f"Building {title}", cmake, "--build", build, env=_mended_headers(target, build))
     extra = compilers.mingw_runtime(target) if target.system == "windows" else []
     folder.mkdir()
     copies = [shutil.copy(file, folder) for file in (*extra, *_shared_libraries(build / "bin"))]
     strip = ["-x"] if target.system == "macos" else ["--strip-unneeded"]
     run(f"Stripping {title}", compilers.program(target, "strip"), *strip, *copies)
     remove([build])
+
+
+def _mended_headers(target: Target, build: Path) -> dict[str, str]:
+    """GCC 12 passes AMX's strides as a long, which on Windows is too narrow for an address."""
+    if target.system != "windows":
+        return {}
+    found = output_of(compilers.program(target, "g++"), "-print-file-name=include/amxtileintrin.h")
+    text = (header := Path(found.strip())).read_text("utf-8").replace("(long)", "(long long)")
+    return {"CPATH": str(write(build / "mended" / header.name, text).parent)}
 
 
 def _shared_libraries(folder: Path) -> list[Path]:

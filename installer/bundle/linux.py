@@ -4,17 +4,18 @@ import gzip
 import hashlib
 import os
 import shutil
+import subprocess
 import time
 from collections.abc import Iterable
 from email.utils import formatdate
 from pathlib import Path
 
 from app import __version__, licences
-from installer.bundle import compilers, host, icons, imports, payload
+from installer.bundle import compilers, conda, host, icons, imports, payload
 from installer.bundle.steps import files_in, filled, kilobytes, remove, run, write
 from installer.bundle.targets import APP_ID, AUTHORS, Target
 from installer.source import system
-from installer.source.console import SetupError
+from installer.source.console import SetupError, output_of
 
 _DPKG = system.Need("dpkg-deb", ("dpkg",) * 4)
 _XZ = system.Need("xz", ("xz-utils", "xz", "xz", "xz"))
@@ -54,24 +55,32 @@ def build(target: Target, work: Path, engine: list[Path]) -> list[Path]:
     root = work / "lorikeet"
     payload.assemble(target, root, engine)
     host.build(target, root / "bin" / "lorikeet", "..")
-    with_symbols = [f for f in imports.binaries(target, root) if b".symtab\0" in f.read_bytes()]
-    run("Stripping", compilers.program(target, "strip"), "--strip-unneeded", *with_symbols)
+    _tidy_binaries(target, root)
     for path in (p for p in root.rglob("*") if not p.is_symlink()):
         path.chmod(0o755 if path.is_dir() or path.parent == root / "bin" else 0o644)
     deb = _deb(target, root, work / "deb")
     return [_portable(target, root), deb, root / licences.FILE_NAME]
 
 
-def write_menu_entry(share: Path) -> None:
+def _tidy_binaries(target: Target, root: Path) -> None:
+    """Take out symbols, and the compiler's own folder, which it puts on every search path."""
+    patchelf = conda.environment("packing tools", conda.PINS["linux"]["packing"]) / "bin/patchelf"
+    for file in imports.binaries(target, root):
+        if b".symtab\0" in file.read_bytes():
+            subprocess.check_call([compilers.program(target, "strip"), "--strip-unneeded", file])
+        folders = output_of(str(patchelf), "--print-rpath", str(file)).strip().split(":")
+        if any(folder.startswith("/") for folder in folders):
+            own = ":".join(folder for folder in folders if not folder.startswith("/"))
+            change = ["--set-rpath", own] if own else ["--remove-rpath"]
+            subprocess.check_call([patchelf, *change, file])
+
+
+def _write_share(share: Path) -> None:
     write(share / "applications" / "lorikeet.desktop", filled("lorikeet.desktop"))
     write(share / "mime" / "packages" / "lorikeet.xml", filled("mime.xml"))
     about = filled("metainfo.xml", app_id=APP_ID, date=time.strftime("%Y-%m-%d"))
     write(share / "metainfo" / f"{APP_ID}.metainfo.xml", about)
     write(share / "icons/hicolor/scalable/apps/lorikeet.svg", icons.SVG.read_bytes())
-
-
-def _write_share(share: Path) -> None:
-    write_menu_entry(share)
     for size in (64, 256):
         write(share / f"icons/hicolor/{size}x{size}/apps/lorikeet.png", icons.png(size))
 

@@ -5,6 +5,7 @@ import hashlib
 import os
 import platform
 import shutil
+import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -35,7 +36,7 @@ def main(arguments: Sequence[str]) -> int:
             say(f"Made {cuda.build_on_windows()}")
         else:
             build(Target(given.system, "arm64" if machine == "arm64" else "x86_64", given.cuda))
-    except (SetupError, OSError) as error:
+    except (SetupError, OSError, subprocess.CalledProcessError) as error:
         say(str(error))
         return 1
     except KeyboardInterrupt:

@@ -9,7 +9,7 @@ from installer.bundle.targets import Target
 
 _UNUSED_STDLIB = (
     *("test", "idlelib", "tkinter", "turtle*", "lib2to3", "ensurepip", "venv", "pydoc_data"),
-    *("curses", "config-*", "*.orig"),
+    *("curses", "config-*", "*.orig", "cgi.py"),
 )
 # Several of these need libraries that are left out. readline's is under the GPL.
 _UNUSED_EXTENSIONS = (

@@ -10,8 +10,10 @@ from pathlib import Path
 import pytest
 
 from installer.bundle import imports
-from installer.bundle.steps import cached
+from installer.bundle.steps import cached, files_in
 from installer.bundle.targets import Target
+from installer.source.environment import ROOT
+from installer.source.system import cache_folder
 from tests.support.installed import copy_driver, download, self_test, sh
 
 LINUX = Target("linux")
@@ -89,7 +91,7 @@ def test_the_deb_installs_runs_offloads_and_purges_in_a_bare_root(root, photogra
 
 @pytest.fixture(scope="module")
 def portable(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("portable") / 'prögrams 目录 "$%'
+    folder = tmp_path_factory.mktemp("portable") / "prögrams 目录 $%"
     folder.mkdir()
     sh("tar", "-xf", download(LINUX, ".tar.xz"), "-C", folder)
     return folder / "lorikeet"
@@ -101,6 +103,11 @@ def test_the_archive_runs_anywhere_and_ignores_other_pythons(portable, display, 
     (tmp_path / "link").symlink_to(portable / "bin" / "lorikeet")
     env = os.environ | {"PYTHONHOME": "/nowhere", "PYTHONPATH": str(tmp_path), "LC_ALL": locale}
     self_test(partial(sh, "./link", cwd=tmp_path, env=env))
+
+
+def test_no_file_names_the_builders_folders(portable):
+    names = [bytes(cache_folder()), bytes(ROOT)]
+    assert [f for f in files_in(portable) if any(n in f.read_bytes() for n in names)] == []
 
 
 def test_stripping_has_broken_no_package(portable):

@@ -62,8 +62,12 @@ static void *load_python(const letter *called) {
 
 static const wchar_t *wide_root(void *python) {
     wchar_t *(*decode)(const char *, size_t *) = find(python, "Py_DecodeLocale");
-    setlocale(LC_CTYPE, "");
-    return decode(root, NULL);
+    /* In the C locale, Python will take file names to be UTF-8. */
+    const char *locale = setlocale(LC_CTYPE, "");
+    if (!locale || same(locale, "C") || same(locale, "POSIX")) setlocale(LC_CTYPE, "C.UTF-8");
+    const wchar_t *decoded = decode(root, NULL);
+    setlocale(LC_CTYPE, "C");
+    return decoded;
 }
 #endif
 
