@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from app.files import modified_or_zero, remove_files
+from app.files import modified_or_zero, remove_files, size_or_zero
 from app.scratch import replacing
 
 EVERY_SECONDS = 24 * 3600
@@ -41,6 +41,8 @@ def is_damage(error: BaseException) -> bool:
 
 
 def is_sound(path: Path) -> bool:
+    if not size_or_zero(path):
+        return False
     try:
         with opened(path) as connection:
             (version,) = connection.execute("PRAGMA user_version").fetchone()

@@ -14,6 +14,7 @@ from filelock import FileLock
 
 from app import backups
 from app.errors import TryAgain, UserError
+from app.files import size_or_zero
 from app.paths import RESOURCES
 from app.words import spaced
 
@@ -45,7 +46,7 @@ class DamagedDatabase(UserError):
         self.backup_time = newest and backups.made_at(newest)
         after = f"the backup of {self.backup_time}" if newest else "a new one"
         super().__init__(
-            f"Lorikeet's database is damaged. To set it aside and go on from {after}, with what "
+            f"The database is damaged or lost. To set it aside and go on from {after}, with what "
             "can still be read, open Lorikeet again or run `lorikeet restore`."
         )
 
@@ -64,7 +65,10 @@ class Database:
                 if path.exists() and not backups.is_sound(path):
                     raise DamagedDatabase(path)
                 self._suspect.unlink()
-            was_there = path.exists()
+            was_there = size_or_zero(path) > 0
+            # To SQLite, a file that has lost everything is a new one, and its log is rubbish.
+            if not was_there and (backups.backups_of(path) or size_or_zero(Path(f"{path}-wal"))):
+                raise DamagedDatabase(path)
             self._connection = sqlite3.connect(
                 path, timeout=30, isolation_level=None, check_same_thread=False
             )
@@ -74,19 +78,19 @@ class Database:
                 self._file = path.stat()
                 if not as_it_is:
                     with self._noticing_damage():
-                        self._migrate(was_there)
+                        self._migrate()
             except BaseException:
                 self._connection.close()
                 raise
         if backs_up:
             self._schedule = backups.Schedule(path, self._damaged, is_new=not was_there)
 
-    def _migrate(self, was_there: bool) -> None:
+    def _migrate(self) -> None:
         path, scripts = self._path, _migrations()
         version = self.rows("PRAGMA user_version")[0][0]
         check_not_newer(path, version)
-        if version < 0 or (was_there and not version and backups.backups_of(path)):
-            raise self._damaged()  # To SQLite, a file that has lost everything is a new one.
+        if version < 0 or (not version and backups.backups_of(path)):
+            raise self._damaged()
         is_old = self._backs_up and 0 < version < len(scripts)
         if is_old and not backups.back_up(path, "before-migration"):
             raise self._damaged()
@@ -101,7 +105,8 @@ class Database:
 
     def _damaged(self) -> DamagedDatabase:
         with suppress(OSError):
-            self._suspect.touch()
+            if self._backs_up:
+                self._suspect.touch()
         return DamagedDatabase(self._path)
 
     @contextmanager

@@ -16,7 +16,7 @@ from pathlib import Path
 
 _MACHINE = f"{zlib.crc32(socket.gethostname().encode(errors='replace')):08x}"
 _OWNED = re.compile(r"\.([0-9a-f]{8})-([0-9]{1,9})-([0-9a-f]{32})\.(part|user|pending)")
-_OF_AN_EARLIER_RELEASE = re.compile(r"\.([0-9a-f]{32}|\w{8})\.part")
+_OF_AN_EARLIER_RELEASE = re.compile(r"\.(?:[0-9a-f]{32}|(?P<folder>[a-z0-9_]{8}))\.part")
 _ABANDONED_SECONDS = 7 * 24 * 3600
 _SMALL = 1 << 20
 
@@ -58,14 +58,15 @@ def _scratch(parent: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def pending(folder: Path) -> Iterator[None]:
-    """Mark a folder while its entry in the database is being made or removed.
+def pending(folder: Path, *, is_leaving: bool = False) -> Iterator[None]:
+    """Mark a folder while it and its entry in the database are being made, or removed.
 
     A folder with no entry and no mark is never deleted: the database may be a restored backup.
     """
     mark = folder.with_name(owned_name("pending", folder.name))
     with suppress(OSError):
-        mark.touch()
+        if is_leaving or not folder.exists():
+            mark.touch()
     yield
     _remove(mark)
 
@@ -76,7 +77,8 @@ def sweep(folder: Path, is_needed: Callable[[Path], bool] | None = None) -> None
         for name in [name for name in os.listdir(folder) if name.startswith(".")]:  # noqa: PTH208
             path, owned = folder / name, _OWNED.fullmatch(name)
             if owned is None:
-                if is_needed and _OF_AN_EARLIER_RELEASE.fullmatch(name) and _is_old(path):
+                earlier = is_needed and _OF_AN_EARLIER_RELEASE.fullmatch(name)
+                if earlier and bool(earlier["folder"]) == path.is_dir() and _is_old(path):
                     _remove(path)
             elif _is_dead(int(owned[2])) if owned[1] == _MACHINE else _is_old(path):
                 if owned[4] == "pending":

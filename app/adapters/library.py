@@ -251,7 +251,7 @@ class AdapterLibrary:
                     adapter.id,
                 )
                 for (digest,) in unshared:
-                    marks.enter_context(self._pending(digest))
+                    marks.enter_context(pending(self._paths.adapters / digest, is_leaving=True))
                 self._database.rows("DELETE FROM adapters WHERE id = ?", adapter.id)
             for (digest,) in unshared:
                 shutil.rmtree(self._paths.adapters / digest, ignore_errors=True)

@@ -4,11 +4,14 @@ import contextlib
 import shutil
 import sqlite3
 import time
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from app import backups
-from app.chat.store import ConversationStore
+from app.chat.records import Message
+from app.chat.store import ConversationStore, conversation_of, message_of
 from app.chat.transfer.archive import Chat
 from app.chat.transfer.service import Imported, Transfer
 from app.database import Database, check_not_newer, opening
@@ -16,8 +19,8 @@ from app.errors import UserError
 from app.scratch import scratch_folder
 from app.wording import counted
 
-_UNREADABLE = (sqlite3.Error, UserError, ValueError, TypeError, LookupError)
-_MOST_ROWS_WITHOUT_ONE = 10_000
+_UNREADABLE = (sqlite3.Error, UserError, ValueError, TypeError, LookupError, OverflowError)
+_MOST_FAILURES_IN_A_ROW = 10_000
 
 
 @dataclass(frozen=True)
@@ -36,8 +39,6 @@ class Restored:
 
 def restore(path: Path) -> Restored:
     """The new database is made whole on the side, and the old one is moved and never changed."""
-    with contextlib.suppress(sqlite3.Error), backups.opened(path) as present:
-        check_not_newer(path, present.execute("PRAGMA user_version").fetchone()[0])
     backup = next(filter(backups.is_sound, backups.backups_of(path)), None)
     aside = path.with_name(f"damaged-{time.strftime('%Y-%m-%d-%H%M%S')}-{time.time_ns() % 1000}")
     # The log goes first, since it must never meet another database.
@@ -49,6 +50,8 @@ def restore(path: Path) -> Restored:
             shutil.copyfile(backup, new)
         for file in files:
             shutil.copyfile(file, scratch / file.name)
+        with contextlib.suppress(sqlite3.Error), backups.opened(old) as present:
+            check_not_newer(path, present.execute("PRAGMA user_version").fetchone()[0])
         with contextlib.closing(Database(new, backs_up=False)) as database:
             rescued = _rescue(old, database)
         aside.mkdir()
@@ -67,12 +70,48 @@ def _rescue(damaged: Path, database: Database) -> int:
         contextlib.suppress(*_UNREADABLE),
         contextlib.closing(Database(damaged, backs_up=False, as_it_is=True)) as source,
     ):
-        store, number, last = ConversationStore(source), 0, 0
-        # One row at a time, by number, since a scan would end at the first bad page.
-        while (number := number + 1) < last + _MOST_ROWS_WITHOUT_ONE:
+        source.rows(
+            "PRAGMA writable_schema = ON"
+        )  # With it, SQLite reads a file that is cut short.
+        messages: dict[str, list[Message]] = defaultdict(list)
+        for row in _readable(source, "messages"):
             with contextlib.suppress(*_UNREADABLE):
-                for row in source.rows("SELECT id FROM conversations WHERE rowid = ?", number):
-                    last = number
-                    if conversation := store.get(row["id"]):
-                        transfer.merge(Chat(conversation, store.tree(conversation.id)), result)
+                if row["deleted_at"] is None:
+                    messages[row["conversation_id"]].append(message_of(row))
+        chats = {chat.id: chat for chat in ConversationStore(database).all()}
+        for row in _readable(source, "conversations"):
+            with contextlib.suppress(*_UNREADABLE):
+                if row["deleted_at"] is None:
+                    chats[row["id"]] = conversation_of(row)
+        for chat in chats.values():
+            with contextlib.suppress(*_UNREADABLE):
+                transfer.merge(Chat(chat, messages[chat.id]), result)
+        _copy_small_tables(source, database)
     return result.messages
+
+
+def _copy_small_tables(source: Database, database: Database) -> None:
+    with contextlib.suppress(*_UNREADABLE), database.transaction():
+        folders = source.rows("SELECT path FROM models_folder")
+        database.rows("DELETE FROM models_folder")
+        for (folder,) in folders:
+            database.rows("INSERT INTO models_folder VALUES (?)", folder)
+    for table in ("voices", "drafts"):
+        for row in _readable(source, table):
+            with contextlib.suppress(*_UNREADABLE):
+                database.rows(f"REPLACE INTO {table} VALUES ({', '.join('?' * len(row))})", *row)
+
+
+def _readable(source: Database, table: str) -> Iterator[sqlite3.Row]:
+    """Step over bad pages, where a scan would end."""
+    following = f"SELECT rowid FROM {table} WHERE rowid >= ? ORDER BY rowid LIMIT 1"
+    number = failures = 0
+    while failures < _MOST_FAILURES_IN_A_ROW:
+        try:
+            if not (found := source.rows(following, number := number + 1)):
+                return
+            number = max(number, found[0][0])
+            yield from source.rows(f"SELECT * FROM {table} WHERE rowid = ?", number)
+            failures = 0
+        except _UNREADABLE:
+            failures += 1

@@ -52,16 +52,16 @@ class ConversationStore:
     def all(self, limit: int = -1) -> list[Conversation]:
         """Return the conversations, the most recently used first."""
         rows = self._database.rows(f"{_KEPT} ORDER BY updated_at DESC LIMIT ?", limit)
-        return list(map(_conversation, rows))
+        return list(map(conversation_of, rows))
 
     def pinned(self) -> list[Conversation]:
         rows = self._database.rows(f"{_KEPT} AND pinned = 1")
-        return sorted(map(_conversation, rows), key=lambda conversation: -conversation.updated_at)
+        return sorted(map(conversation_of, rows), key=lambda conversation: -conversation.updated_at)
 
     def in_folder(self, folder: str, limit: int = -1) -> list[Conversation]:
         """Return those that are not pinned. The folder "" holds those that are in none."""
         query = f"{_KEPT} AND pinned = 0 AND folder = ? ORDER BY updated_at DESC LIMIT ?"
-        return list(map(_conversation, self._database.rows(query, folder, limit)))
+        return list(map(conversation_of, self._database.rows(query, folder, limit)))
 
     def folders(self) -> list[str]:
         """A folder exists for as long as something is in it."""
@@ -74,7 +74,7 @@ class ConversationStore:
 
     def get(self, conversation_id: str | None) -> Conversation | None:
         rows = self._database.rows(f"{_KEPT} AND id = ?", conversation_id)
-        return _conversation(rows[0]) if rows else None
+        return conversation_of(rows[0]) if rows else None
 
     def create(self, title: str, voice: VoiceChoice) -> Conversation:
         new = Conversation(new_id(), well_formed(title), voice, None, time.time())
@@ -192,12 +192,14 @@ class ConversationStore:
     def branch(self, leaf_id: str | None, limit: int = -1) -> list[Message]:
         """Return the messages from the root down to `leaf_id`, or the last `limit` of them."""
         rows = self._database.rows(_BRANCH, leaf_id, limit)
-        return sorted(map(_message, rows), key=lambda message: message.depth)
+        return sorted(map(message_of, rows), key=lambda message: message.depth)
 
     def tree(self, conversation_id: str) -> list[Message]:
         """Return every message, each after its parent."""
         query = "SELECT * FROM messages WHERE conversation_id = ? AND deleted_at IS NULL"
-        return list(map(_message, self._database.rows(f"{query} ORDER BY number", conversation_id)))
+        return list(
+            map(message_of, self._database.rows(f"{query} ORDER BY number", conversation_id))
+        )
 
     def children(self, conversation_id: str, parent_id: str | None) -> list[str]:
         """Return the ids of the alternatives at one place, the oldest first."""
@@ -238,7 +240,7 @@ class ConversationStore:
             self.show_branch(conversation_id, message.id)
 
 
-def _conversation(row: sqlite3.Row) -> Conversation:
+def conversation_of(row: sqlite3.Row) -> Conversation:
     plain = ("id", "title", "leaf_id", "updated_at", "folder", "created_at")
     return Conversation(
         **{name: row[name] for name in plain},
@@ -247,7 +249,7 @@ def _conversation(row: sqlite3.Row) -> Conversation:
     )
 
 
-def _message(row: sqlite3.Row) -> Message:
+def message_of(row: sqlite3.Row) -> Message:
     plain = ("id", "parent_id", "role", "content", "reasoning", "depth", "created_at")
     return Message(
         **{name: row[name] for name in plain},

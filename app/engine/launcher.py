@@ -20,7 +20,7 @@ from app.progress import Progress
 from app.settings import EngineSettings, listed
 
 _SECONDS_TO_STOP = 10.0
-_SLOWEST_DISK = 100e6  # bytes a second
+_SLOWEST_DISK, _SLOWEST_USEFUL_DISK = 5e6, 100e6  # bytes a second
 _WRONG = (
     "This model gives wrong results on the GPU with these settings, so its replies so far may be "
     "garbled. It is loaded with safer ones from now on."
@@ -107,10 +107,11 @@ class Launcher:
         progress: Progress,
     ) -> Running:
         size, watchdog = sum(t.size for t in header.tensors.values()), started.process.watchdog
-        # A model that does not fit in memory is read from the disk again for every token.
-        watchdog.patience += size / _SLOWEST_DISK
-        watchdog.patience_to_stop += size / _SLOWEST_DISK
+        # Loading reads the whole file in silence. So does each token, if it does not fit in memory.
+        usual, watchdog.patience = watchdog.patience, watchdog.patience + size / _SLOWEST_DISK
         loaded = started.process.result(request, progress, "Loading the model")
+        watchdog.patience = usual + size / _SLOWEST_USEFUL_DISK
+        watchdog.patience_to_stop += size / _SLOWEST_USEFUL_DISK
         running = Running(started.process, settings, request, loaded, key, size)
         started.process.on_fault = lambda: self._went_wrong(running)
         if any(d.is_remote and d.name in dict(request.split) for d in started.build.devices):

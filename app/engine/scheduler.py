@@ -47,6 +47,7 @@ class Scheduler:
         self._interrupted = False
         self._report: Callable[[float], None] = lambda now: None
         self._report_at = 0.0
+        self.heartbeat: Callable[[], None] = lambda: None  # for work that has nothing to report
         batch = _WHOLE_IMAGE_BATCH if projector and projector.looks_both_ways else request.batch
         self.context = llama.Context(model, request, self.between_operations, batch)
         if projector:
@@ -73,6 +74,7 @@ class Scheduler:
         if (now := time.perf_counter()) > self._report_at:
             self._report_at = now + _REPORT_EVERY_SECONDS
             self._report(now)
+            self.heartbeat()
         return self._interrupted
 
     def submit(self, job_id: int, job: Job, emit: Callable[[Event], None]) -> None:

@@ -136,6 +136,7 @@ class Worker:
             except UserError as error:
                 notes.append(f"{error} The model reads text only. Choose another projector for it.")
         self._scheduler = Scheduler(model, self._tokenizer, request, self._projector)
+        self._scheduler.heartbeat = lambda: self._parent.send((-1, Working(0, 0)))
         context = self._scheduler.context
         if request.model.draft and request.speculates:
             from app.engine.drafter import Drafter

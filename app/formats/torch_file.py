@@ -53,8 +53,13 @@ def _view(storage: _Storage, offset: int, shape: Any, strides: Any, *_: object) 
     return _View(storage, index(offset), tuple(map(index, shape)), tuple(map(index, strides)))
 
 
+def _empty_dict() -> dict[str, Any]:
+    """`dict` would take arguments, and hash them."""
+    return {}
+
+
 _STAND_INS = {
-    "collections.OrderedDict": dict,
+    "collections.OrderedDict": _empty_dict,
     "torch._utils._rebuild_tensor_v2": _view,
     "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
     **{f"torch.{name}": dtype for name, dtype in _STORAGES.items()},

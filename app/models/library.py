@@ -2,7 +2,6 @@
 
 import contextlib
 import sqlite3
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -147,7 +146,7 @@ class ModelLibrary:
         known = [m for m in self.all() if name is None or names.same(m.name, name)]
         if same_file := next((model for model in known if model.path == got.path), None):
             if work and got.projector and got.projector.parent == work:
-                with self._pending([got.projector], work):
+                with self._arriving(work):
                     work.rename(self.folder.path / work.name)
                     self._database.update("models", same_file.id, projector=stored(got.projector))
             return self._with_projector(self.current(self.named(same_file.name)))
@@ -163,7 +162,7 @@ class ModelLibrary:
             "checksum": got.checksum,
             "facts": facts.model_dump_json(),
         }
-        with self._pending([got.path], work), self._database.transaction():
+        with self._arriving(work), self._database.transaction():
             if lost:
                 name = lost.name
                 if lost.file.projector and not got.projector:
@@ -179,14 +178,8 @@ class ModelLibrary:
             self._release(lost)
         return self.named(name)
 
-    @contextlib.contextmanager
-    def _pending(self, files: Sequence[Path], work: Path | None = None) -> Iterator[None]:
-        """Mark the folders of our own that these files are in, or will be in."""
-        with contextlib.ExitStack() as stack:
-            for folder in {file.parent for file in files}:
-                if folder == work or folder.parent == self.folder.path:
-                    stack.enter_context(pending(self.folder.path / folder.name))
-            yield
+    def _arriving(self, work: Path | None) -> contextlib.AbstractContextManager[None]:
+        return pending(self.folder.path / work.name) if work else contextlib.nullcontext()
 
     def sweep(self) -> None:
         def is_needed(folder: Path) -> bool:
@@ -265,7 +258,9 @@ class ModelLibrary:
 
     def remove(self, model: Model) -> None:
         """Forget a model. A file is deleted only if we made it and no other entry uses it."""
-        with self._pending(model.own_files):
+        with contextlib.ExitStack() as marks:
+            for folder in {file.parent for file in model.own_files} - {self.folder.path}:
+                marks.enter_context(pending(folder, is_leaving=True))
             self._database.rows("DELETE FROM models WHERE id = ?", model.id)
             self._release(model)
 

@@ -25,13 +25,13 @@ async def offer_backup(paths: Paths, error: DamagedDatabase) -> str | None:
         verb, offer = tr("Start a new one"), tr("There is no backup of it.")
     promise = tr(
         "Conversations that can still be read are brought over. The damaged file is set aside "
-        "unchanged, and no model or adapter is deleted."
+        "and kept, and no model or adapter is deleted."
     )
     (dialog := QDialog()).setWindowTitle("Lorikeet")
     dialog.setWindowIcon(theme.icon("lorikeet"))
     dialog.setFixedWidth(500)
     (confirm := Button(verb, dialog.accept, "primary")).setDefault(True)
-    title = label(tr("The database is damaged"), "title")
+    title = label(tr("The database is damaged or lost"), "title")
     text = label(f"{offer} {promise}", "muted", wrap=True)
     buttons = row(STRETCH, Button(tr("Quit"), dialog.reject), confirm)
     dialog.setLayout(column(title, text, 8, buttons, spacing=12, margins=24))

@@ -71,8 +71,7 @@ def _tidy_binaries(target: Target, root: Path) -> None:
         folders = output_of(str(patchelf), "--print-rpath", str(file)).strip().split(":")
         if any(folder.startswith("/") for folder in folders):
             own = ":".join(folder for folder in folders if not folder.startswith("/"))
-            change = ["--set-rpath", own] if own else ["--remove-rpath"]
-            subprocess.check_call([patchelf, *change, file])
+            subprocess.check_call([patchelf, "--set-rpath", own or "$ORIGIN", file])
 
 
 def _write_share(share: Path) -> None:

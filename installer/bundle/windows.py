@@ -40,7 +40,7 @@ def build(target: Target, work: Path, engine: list[Path]) -> list[Path]:
     check_imports(imports.outside_needs(target, root))
     script = write(work / "setup.nsi", setup_script(kilobytes(root)))
     run("Packing the setup program", "makensis", "-WX", "-V2", script)
-    setup = (work / "setup.exe").rename(work / f"{target.stem}-setup.exe")
+    setup = (work / "packed.exe").rename(work / f"{target.stem}-setup.exe")
     return [setup, root / licences.FILE_NAME]
 
 

@@ -107,6 +107,10 @@ CASES = {
     "pickle steps": ("damaged", lambda: torch(b"N" * 10**7)),
     "pickle memo": ("damaged", lambda: torch(b"Nr\xff\xff\xff\x7f.")),
     "pickle key": ("damaged", lambda: torch(b"})" + b"q\0h\0\x86" * 60 + b"Ns.")),
+    "pickle argument": (
+        "damaged",
+        lambda: torch(b"ccollections\nOrderedDict\n)" + b"q\0h\0\x86" * 60 + b"N\x86\x85\x85R."),
+    ),
     "config size": ("more than 256 MB", lambda: add_adapter(with_config(b"{", 260_000_000))),
     "config nesting": ("more than 100 deep", lambda: add_adapter(with_config(DEEP))),
     "config nesting beyond Python's": (

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import random
+import re
 import shutil
 import time
 
@@ -14,6 +15,7 @@ from app.chat.core import Core
 from app.chat.records import VoiceChoice
 from app.chat.recovery import restore
 from app.database import DamagedDatabase
+from app.progress import Progress
 from app.ui import launch
 from app.ui.window import Window
 from tests.support import commands
@@ -120,6 +122,52 @@ def test_any_page_may_be_lost(paths, backed_up, times, report):
     report(f"the conversation since the backup was rescued for {rescued} of {len(chosen)} pages")
 
 
+def test_a_lost_file_is_not_taken_for_a_first_launch(paths, backed_up):
+    backed_up.unlink()
+    with pytest.raises(DamagedDatabase):
+        titles(paths)
+    assert (commands.run("restore")[0], len(titles(paths))) == (0, 20)
+
+
+@pytest.mark.parametrize("harm", ["an old page", "the end"])
+def test_what_is_newer_than_the_backup_is_rescued(paths, tmp_path, harm):
+    def go_on(core, numbers):
+        for number in numbers:
+            leaf = core.conversations.get(chat).leaf_id
+            core.conversations.append(chat, leaf, "user", f"<{number}>" + " " * 500)
+
+    with Core(paths) as core:
+        chat = core.conversations.create("Long", VoiceChoice()).id
+        go_on(core, range(100))
+    with Core(paths) as core:
+        eventually(lambda: backups.backups_of(paths.database))
+        go_on(core, range(100, 130))
+        core.drafts.set_text(chat, "unsent")
+        core.voices.save("brief", VoiceChoice(system="Be brief"))
+        core.models.move_folder(tmp_path / "moved", Progress())
+    data = bytearray(paths.database.read_bytes())
+    for found in re.finditer(b"<20>", bytes(data)) if harm == "an old page" else ():
+        data[(start := found.start() // PAGE * PAGE) : start + PAGE] = b"x" * PAGE
+    paths.database.write_bytes(data[:-PAGE] if harm == "the end" else data)
+    restore(paths.database)
+    with Core(paths) as core:
+        count = len(core.conversations.branch(core.conversations.get(chat).leaf_id))
+        assert count == 130 if harm == "an old page" else count > 120
+        assert (core.drafts.get(chat).text, core.voices.named("brief").choice.system) == (
+            "unsent",
+            "Be brief",
+        )
+        assert core.models.folder.path == tmp_path / "moved"
+
+
+def test_the_log_of_an_emptied_file_is_kept(paths):
+    paths.data.mkdir()
+    paths.database.touch()
+    (paths.data / "lorikeet.sqlite3-wal").write_bytes(b"the newest")
+    assert (commands.run("chats", "list")[0], commands.run("restore")[0]) == (1, 0)
+    assert [file.read_bytes() for file in paths.data.glob("damaged-*/*-wal")] == [b"the newest"]
+
+
 def test_a_damaged_backup_gives_way_to_an_older_one(paths, backed_up):
     age(paths), say(paths)
     for file in (backups.backups_of(backed_up)[0], backed_up):
@@ -132,7 +180,15 @@ def test_models_that_the_backup_does_not_know_are_not_deleted(paths, backed_up, 
     assert commands.run("model", "add", gguf("tiny"), "--quant", "q8_0")[0] == 0
     backed_up.write_bytes(b"")
     restore(backed_up), say(paths)
-    assert len(list(paths.models.glob("*/model.gguf"))) == 1
+    (file,) = paths.models.glob("*/model.gguf")
+    (theirs := paths.models / ".download.part").touch()
+    os.utime(theirs, (0, 0))
+    refuse = "CREATE TRIGGER refuse BEFORE INSERT ON models BEGIN SELECT no_such_function(); END"
+    with backups.opened(backed_up) as connection:
+        connection.execute(refuse)
+    assert commands.run("model", "add", file)[0] == 1
+    say(paths)
+    assert (file.exists(), theirs.exists()) == (True, True)
 
 
 @pytest.mark.parametrize("answer", ["Restore the backup", "Quit"])

@@ -252,6 +252,16 @@ def test_an_engine_that_hangs_is_ended_and_the_next_message_works(core, tiny, in
     assert (ask(core, choice(tiny), "Hello").content, core.engine.loads) == (sound, 2)
 
 
+def test_a_draft_model_that_reads_a_long_prompt_is_not_taken_for_a_hang(core, tiny, inject):
+    inject("dawdle if size > 100 and not load.model.draft")
+    core.models.add(shutil.copy(tiny.path, core.paths.data / "d.gguf"), Progress(), "draft")
+    voice = ready(core, tiny, settings=CPU.changed({"draft_model": "draft"})).voice
+    core.engine._running.process.watchdog.patience = 1
+    began, ids = time.monotonic(), random.Random(0).sample(range(5, 250), 200)
+    assert generate(core, voice, ids, max_tokens=100, temperature=5, seed=1).ending.value
+    assert time.monotonic() - began > 2
+
+
 def test_a_slow_reader_is_not_taken_for_a_hang(core, tiny):
     voice = ready(core, tiny).voice
     core.engine._running.process.watchdog.patience = 1

@@ -26,7 +26,9 @@ with tempfile.TemporaryDirectory() as scratch, Core(Paths.under(home := Path(scr
             Sampling(temperature=0, max_tokens=1),
             top_logprobs=5,
         )
-        top = core.writer.write(request, Progress()).logprobs[0].top
+        reply = core.writer.write(request, Progress())
+        assert reply.logprobs, reply.details.error
+        top = reply.logprobs[0].top
         loaded = core.engine.loaded
         on_gpu = loaded.allocated.get("Vulkan0", 0)
         print(json.dumps([loaded.gpu_layers, on_gpu, [token.logprob for token in top]]))

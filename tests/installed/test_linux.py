@@ -60,10 +60,7 @@ def test_the_deb_installs_runs_offloads_and_purges_in_a_bare_root(root, photogra
         if ".libs" not in file.parent.name and "vulkan" not in file.name:  # Those have no own path.
             assert "not found" not in run("ldd", Path("/", file.relative_to(root))), file
     sh("desktop-file-validate", root / "usr/share/applications/lorikeet.desktop")
-    about = subprocess.run(
-        ["appstreamcli", "validate-tree", "--no-net", root], capture_output=True, text=True
-    )
-    assert set(re.findall(r"^ *[EW]: \S+ (\S+)", about.stdout, re.M)) == {"url-homepage-missing"}
+    assert "metainfo.xml" in sh("appstreamcli", "validate-tree", "--no-net", root)
     with subprocess.Popen(inside(root, *as_user, "lorikeet", "open")) as window:
         try:
             photograph("deb")

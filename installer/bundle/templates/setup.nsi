@@ -5,7 +5,7 @@ SetCompressor /SOLID lzma
 SetCompressorDictSize 64
 Name "Lorikeet"
 BrandingText "Lorikeet @VERSION@"
-OutFile "setup.exe"
+OutFile "packed.exe"
 
 VIProductVersion "@VERSION@.0"
 VIAddVersionKey ProductName "Lorikeet"

@@ -17,7 +17,7 @@ if "app.engine.worker" in sys.orig_argv and (fault := os.environ.get("INJECTED_F
         return kind in kinds and eval(condition, {"load": context.load, "size": context.step})
 
     def faulty_make(context, model, load, *rest):
-        context.load, context.step = load, 0
+        context.load, context.step, context.ask_to_abort = load, 0, rest[0]
         if strikes(context, "refuse"):
             raise llama.failure("allocate")
         if strikes(context, "crash loading"):
@@ -28,6 +28,8 @@ if "app.engine.worker" in sys.orig_argv and (fault := os.environ.get("INJECTED_F
         context.step = sum(len(part.tokens) for part in parts)
         if strikes(context, "crash"):
             os.abort()
+        for _ in range(20 * strikes(context, "dawdle")):  # as if each operation were slow
+            time.sleep(0.1), context.ask_to_abort()
         if strikes(context, "hang"):
             time.sleep(3600)
         return process(context, parts, *rest)
