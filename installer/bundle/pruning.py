@@ -11,10 +11,11 @@ _UNUSED_STDLIB = (
     *("test", "idlelib", "tkinter", "turtle*", "lib2to3", "ensurepip", "venv", "pydoc_data"),
     *("curses", "config-*", "*.orig", "cgi.py"),
 )
-# Several of these need libraries that are left out. readline's is under the GPL.
+# Several of these need libraries that are left out. readline's is under the GPL, and
+# `platform` does without _wmi, which can stall on Windows and crashes Wine.
 _UNUSED_EXTENSIONS = (
     *("_test*", "*_test.*", "xx*", "_xx*", "_tkinter*", "readline*", "_curses*", "_crypt.*"),
-    *("nis.*", "_msi.*", "*.ico"),
+    *("nis.*", "_msi.*", "_wmi.*", "*.ico"),
 )
 _UNUSED_PACKAGES = (
     *("numpy/**/tests", "numpy/_core/include", "numpy/**/*.a", "numpy/**/*.lib", "numpy/f2py"),

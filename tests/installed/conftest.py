@@ -32,7 +32,7 @@ def photograph(display):
 
     def take(name):
         search = ["xdotool", "search", "--sync", "--onlyvisible", "--name", "^Lorikeet$"]
-        subprocess.run([*search, "sleep", "3"], check=True, timeout=180)
+        subprocess.run([*search, "sleep", "3"], check=True, timeout=90)
         if folder := os.environ.get("LORIKEET_SCREENSHOTS"):
             subprocess.run(["import", "-window", "root", f"{folder}/{name}.png"], check=True)
 

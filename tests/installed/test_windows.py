@@ -11,7 +11,7 @@ from functools import partial
 import pytest
 
 from app import __version__
-from installer.bundle import conda, imports
+from installer.bundle import compilers, conda, imports
 from installer.bundle.targets import Target
 from installer.source.environment import ROOT
 from tests.support.installed import copy_driver, download, main_job, self_test, sh
@@ -19,6 +19,13 @@ from tests.support.serving import eventually
 
 WINDOWS, USER = Target("windows"), "Zoë 山田"
 LISTING = r"HKCU\Software\Microsoft\Windows\CurrentVersion\Uninstall\Lorikeet"
+# Rust's libraries import this, which Windows 10 has and Wine 8 lacks.
+PROCESS_PRNG = b"""
+unsigned char SystemFunction036(void *, unsigned long);
+__declspec(dllexport) int ProcessPrng(void *to, unsigned long long size) {
+    return SystemFunction036(to, size);
+}
+"""
 
 
 class Wine:
@@ -26,7 +33,7 @@ class Wine:
         kept = {k: v for k, v in os.environ.items() if not k.startswith(("QT_", "LORIKEET_HOME"))}
         own = {"WINEPREFIX": str(prefix), "USER": USER, "LC_ALL": "C.UTF-8", "WINEDEBUG": "-all"}
         # numpy needs more of the C runtime than Wine 8 has.
-        self.env = kept | own | {"WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml,winemenubuilder="}
+        self.env = kept | own | {"WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml,winemenubuilder,winedbg.exe="}
         self.home = prefix / "drive_c" / "users" / USER
         self.program = self.home / "AppData/Local/Programs/Lorikeet"
         self.data = self.home / "AppData/Local/Lorikeet"
@@ -65,6 +72,8 @@ def wine(tmp_path_factory, display):
     (ucrt,) = conda.unpacked("win-64", ["ucrt=10.0.26100.0"])
     wine.settle()
     shutil.copy(ucrt / "ucrtbase.dll", wine.system)
+    shim = [compilers.program(WINDOWS, "gcc"), "-shared", "-xc", "-", "-o"]
+    sh(*shim, wine.system / "bcryptprimitives.dll", input=PROCESS_PRNG)
     yield wine
     subprocess.run(["wineserver", "--kill"], env=wine.env)
 
