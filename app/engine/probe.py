@@ -13,10 +13,11 @@ from app.errors import Cancelled, UserError
 from app.formats.tensors import Floats
 from app.progress import Progress
 
-# The share of probability that may move, on average over the batch's end or over the single steps.
+# The share of probability that may move, on average over a batch's end or over the single steps.
 # Rounding moves a few hundredths on a four-bit model, and garbled output nearly all.
 TOLERANCE = 0.25
-_BATCH, _STEPS = 128, 8
+# A GPU has other kernels for a short batch, and may get only those wrong.
+_BATCHES, _STEPS = (128, 20), 8
 _SPARE_MEMORY = 1 << 30
 _TEXT = (
     "The lighthouse stood at the end of a long spit of sand. Every evening the keeper climbed its "
@@ -36,7 +37,7 @@ def disagreement(left: Floats, right: Floats) -> float:
 
 class Prober:
     def __init__(self) -> None:
-        self._reference: tuple[object, Floats] | None = None
+        self._reference: tuple[object, list[Floats]] | None = None
 
     def measure(
         self, process: EngineProcess, request: Load, loaded: Loaded, size: int, progress: Progress
@@ -49,19 +50,25 @@ class Prober:
             else None
         )
         ids = process.result(Tokenize((_TEXT,) if bos is None else (bos, _TEXT)), progress)
-        prompt = (Tokens(ids[: min(_BATCH + _STEPS, loaded.context - 1)]),)
-        job = Probe(voice=Voice(request.model), prompt=prompt, steps=_STEPS)
-        if (expected := self._on_cpu(job, request, size, progress)) is None:
+        lengths = (min(batch + _STEPS, loaded.context - 1) for batch in _BATCHES)
+        voice = Voice(request.model)
+        jobs = [Probe(voice=voice, prompt=(Tokens(ids[:n]),), steps=_STEPS) for n in lengths]
+        if (expected := self._on_cpu(jobs, request, size, progress)) is None:
             return None
-        *_, ending = process.events(job, progress)
-        if isinstance(ending, Finished):
-            return disagreement(ending.value, expected)
-        if isinstance(ending, Failed):
-            return 1.0 if ending.blames == "device" else None
-        raise Cancelled
+        moved = []
+        for job, wanted in zip(jobs, expected, strict=True):
+            *_, ending = process.events(job, progress)
+            if isinstance(ending, Failed):
+                return 1.0 if ending.blames == "device" else None
+            if not isinstance(ending, Finished):
+                raise Cancelled
+            moved.append(disagreement(ending.value, wanted))
+        return max(moved)
 
-    def _on_cpu(self, job: Probe, request: Load, size: int, progress: Progress) -> Floats | None:
-        key = (request.model.fingerprint, job.prompt, request.context)
+    def _on_cpu(
+        self, jobs: list[Probe], request: Load, size: int, progress: Progress
+    ) -> list[Floats] | None:
+        key = (request.model.fingerprint, jobs[0].prompt, request.context)
         if self._reference and self._reference[0] == key:
             return self._reference[1]
         if psutil.virtual_memory().available < size + _SPARE_MEMORY:
@@ -72,7 +79,7 @@ class Prober:
         try:
             with EngineProcess() as process:
                 process.result(Load(model, context, 0, "auto", threads, 0), progress)
-                expected: Floats = process.result(replace(job, voice=Voice(model)), progress)
+                expected = [process.result(replace(j, voice=Voice(model)), progress) for j in jobs]
         except UserError:
             return None  # The model is at fault, and not its devices.
         self._reference = (key, expected)

@@ -110,6 +110,7 @@ def test_no_check_is_made_where_memory_is_short(core, tiny, on_gpu, inject, monk
         ),
         ("garble if load.cache_type != 'f16'", {"cache_type": "q8_0"}, (8, True, "f16"), "is f16"),
         ("garble if load.gpu_layers > 4 and size == 1", {}, (4, True, "f16"), "4 layers are on"),
+        ("garble if load.gpu_layers > 4 and 8 < size < 32", {}, (4, True, "f16"), "4 layers are"),
         ("nan if load.gpu_layers", {}, (0, True, "f16"), "0 layers are on the GPU instead of 8"),
     ],
 )

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from installer.bundle import imports
-from installer.bundle.steps import cached, files_in
+from installer.bundle import conda, imports
+from installer.bundle.steps import cached, files_in, write
 from installer.bundle.targets import Target
 from installer.source.environment import ROOT
 from installer.source.system import cache_folder
@@ -69,9 +69,16 @@ def test_the_deb_installs_runs_offloads_and_purges_in_a_bare_root(root, photogra
     assert window.returncode == 0
 
     run("dpkg", "-i", "/lorikeet.deb")  # an upgrade
-    run(*INSTALL, "mesa-vulkan-drivers")
+    run(*INSTALL, "libvulkan1")
+    # Debian 12's lavapipe corrupts its heap on a long batch, and this one's matrix units are wrong.
+    lavapipe = conda.environment("lavapipe", ["mesa-lavapipe=26.2.3"])
+    sh("cp", "-a", lavapipe, root / "lavapipe")
+    driver = {"library_path": "/lavapipe/lib/libvulkan_lvp.so", "api_version": "1.4.0"}
+    listing = json.dumps({"ICD": driver, "file_format_version": "1.0.1"})
+    write(root / "usr/share/vulkan/icd.d/lavapipe.json", listing)
     copy_driver(packages := root / "usr/lib/lorikeet" / LINUX.packages)
-    on_lavapipe = ("env", "GGML_VK_VISIBLE_DEVICES=0", *as_user, "lorikeet")
+    chosen = ("GGML_VK_VISIBLE_DEVICES=0", "GGML_VK_DISABLE_COOPMAT=1")
+    on_lavapipe = ("env", *chosen, *as_user, "lorikeet")
     cpu, *others = map(json.loads, run(*on_lavapipe, "-m", "tests.installed.offload").splitlines())
     assert [(layers, held > 0) for layers, held, _ in (cpu, *others)] == [
         (0, False),

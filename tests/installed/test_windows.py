@@ -33,7 +33,11 @@ class Wine:
         kept = {k: v for k, v in os.environ.items() if not k.startswith(("QT_", "LORIKEET_HOME"))}
         own = {"WINEPREFIX": str(prefix), "USER": USER, "LC_ALL": "C.UTF-8", "WINEDEBUG": "-all"}
         # numpy needs more of the C runtime than Wine 8 has.
-        self.env = kept | own | {"WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml,winemenubuilder,winedbg.exe="}
+        self.env = (
+            kept
+            | own
+            | {"WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml,winemenubuilder,winedbg.exe="}
+        )
         self.home = prefix / "drive_c" / "users" / USER
         self.program = self.home / "AppData/Local/Programs/Lorikeet"
         self.data = self.home / "AppData/Local/Lorikeet"
