@@ -49,10 +49,11 @@ class Record:
 
     def note(self, planner: Planner) -> str | None:
         wanted, used = planner.load(planner.wanted_layers()), self.load(planner, 0)
+        on_gpu = "1 layer is" if used.gpu_layers == 1 else f"{used.gpu_layers} layers are"
         changes = [
             f"flash attention is {used.flash_attn}" * (used.flash_attn != wanted.flash_attn),
             "the KV cache is f16" * (used.cache_type != wanted.cache_type),
-            f"{used.gpu_layers} layers are on the GPU instead of {wanted.gpu_layers}"
+            f"{on_gpu} on the GPU instead of {wanted.gpu_layers}"
             * (used.gpu_layers != wanted.gpu_layers),
         ]
         if not any(changes):

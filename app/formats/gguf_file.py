@@ -237,7 +237,7 @@ def _parse(path: Path, cursor: _Cursor, file_size: int) -> Gguf:
         # llama.cpp gains types before the gguf package does; such a tensor fills its gap.
         block, block_size = _BLOCKS.get(kind, (0, 0))
         size = math.prod(shape) // block * block_size if block else max(next_offset - offset, 1)
-        if start + offset + size > file_size:
+        if start + offset + size > file_size or math.prod(shape) > 16 * file_size:
             raise EOFError
         tensors[name] = GgufTensor(path, shape, kind, start + offset, size)
     return Gguf((path,), metadata, tensors, cursor.at)

@@ -12,6 +12,7 @@ from app.formats.gguf_file import Gguf
 from app.models import quants
 
 _SAMPLES, _SAMPLE_BYTES = 16, 4096
+_WIDEST = 1 << 24
 
 
 class ModelFacts(BaseModel):
@@ -79,6 +80,13 @@ def _check_is_language_model(model: Gguf) -> None:
         raise UserError(f"{name} is a vision projector, not a model. Add the model beside it.")
     if not model.tensors or not model.architecture or "tokenizer.ggml.tokens" not in model.metadata:
         raise UserError(f"{name} lacks weights or a vocabulary, so it is not a language model.")
+    heads = max(model.number("attention.head_count"), model.number("attention.head_count_kv"), 1)
+    widths = (heads, heads * model.head_size, model.number("feed_forward_length"))
+    if not (
+        0 <= model.number("block_count") <= len(model.tensors)
+        and 0 <= min(widths) <= max(widths) <= _WIDEST
+    ):
+        raise UserError(f"{name} gives sizes that no model has, so it is damaged. Get it again.")
     if model.metadata.get(f"{model.architecture}.attention.causal") is False:
         raise UserError(f"{name} is an embedding or diffusion model. Choose a chat model.")
 

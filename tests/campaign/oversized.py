@@ -20,7 +20,9 @@ from app.formats.torch_file import read_torch
 from app.paths import Paths
 from app.progress import Progress
 from tests.campaign.fuzz import overran, zipped
+from tests.support.architectures import rewrite_gguf
 from tests.support.models import tiny_adapter
+from tests.support.tiny import TINY
 
 MOST_MEMORY, MOST_SECONDS = 1 << 30, 5
 folder = Path(sys.argv[1])
@@ -44,6 +46,13 @@ def claiming(files, size):
 
 def gguf(tensors, keys, rest=b""):
     return file("a.gguf", b"GGUF" + struct.pack("<IQQ", 3, tensors, keys) + rest, 20 << 30)
+
+
+def with_size(key):
+    changed = rewrite_gguf(
+        TINY / "qwen2" / "model.gguf", folder / "b.gguf", {f"qwen2.{key}": 2**30}
+    )
+    core.models.add(changed, Progress())
 
 
 def torch(listing):
@@ -96,6 +105,8 @@ CASES = {
         "damaged",
         lambda: core.models.add(gguf(0, 1, KEY + struct.pack("<IIQ", 9, 8, 10**9)), Progress()),
     ),
+    "GGUF layers": ("no model has", lambda: with_size("block_count")),
+    "GGUF heads": ("no model has", lambda: with_size("attention.head_count_kv")),
     "safetensors header": (
         "damaged",
         lambda: read_safetensors(file("a.st", struct.pack("<Q", 2 * 10**8) + b"{", 3 * 10**8)),

@@ -17,7 +17,8 @@ from installer.source.environment import ROOT
 from tests.support.installed import copy_driver, download, main_job, self_test, sh
 from tests.support.serving import eventually
 
-WINDOWS, USER = Target("windows"), "Zoë 山田"
+WINDOWS = Target("windows")
+USER = "Zoë Müller"  # Wine's shortcuts hold only what its legacy code page does.
 LISTING = r"HKCU\Software\Microsoft\Windows\CurrentVersion\Uninstall\Lorikeet"
 # Rust's libraries import this, which Windows 10 has and Wine 8 lacks.
 PROCESS_PRNG = b"""
@@ -126,9 +127,14 @@ def test_the_vulkan_back_ends_imports_resolve(installed):
 def test_the_shortcut_opens_the_window_and_a_gguf_opens_in_it(installed, gguf, photograph):
     (shortcut,) = installed.home.glob("AppData/**/Start Menu/Programs/Lorikeet.lnk")
     model = shutil.copy(gguf("tiny"), installed.home / "mödel 模型.gguf")
-    with installed.start("start", "/unix", shortcut):
-        photograph("windows")
-    installed.start("start", "/unix", model).wait()
+    installed.start("start", "/unix", shortcut).wait(60)
+    photograph("windows")
+    # Wine ignores a user's own associations, so this does what the registry says.
+    classes = r"HKCU\Software\Classes"
+    assert "Lorikeet.gguf" in installed.run("reg", "query", rf"{classes}\.gguf", "/ve")
+    command = installed.run("reg", "query", rf"{classes}\Lorikeet.gguf\shell\open\command")
+    assert command.strip().endswith(r'\Programs\Lorikeet\Lorikeet.exe" open "%1"')
+    installed.run(installed.program / "Lorikeet.exe", "open", rf"C:\users\{USER}\{model.name}")
     listed = eventually(lambda: json.loads(installed.lorikeet("model", "list", "--json")), 120)
     assert [entry["path"] for entry in listed] == [rf"C:\users\{USER}\mödel 模型.gguf"]
     photograph("windows-with-a-model")
