@@ -27,6 +27,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "gemma3_text": _GEMMA_2 | {"max_position_embeddings": 131072, "rope_theta": 1e6},
     "phi3": {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5, "sliding_window": None},
 }
+_LARGEST_FLOAT = float(np.finfo(np.float32).max)
 _LARGEST_GEMMA_LAYERS = {"gemma2": 46, "gemma3_text": 62}
 
 
@@ -98,6 +99,10 @@ def _layout(kind: str, config: dict[str, Any]) -> Layout:
         **rope,
         **(_gemma_attention(kind, config, head_size) if kind in _LARGEST_GEMMA_LAYERS else {}),
     }
+    for key, value in own.items():
+        most = 2**32 if isinstance(value, int) else _LARGEST_FLOAT
+        if isinstance(value, int | float) and not 0 <= value < most:
+            raise ValueError(f"{key} is out of range")
     queries, keys, table = heads * head_size, kv_heads * head_size, (count("vocab_size"), width)
     shapes: dict[str, tuple[int, ...]] = {
         **dict.fromkeys(("token_embd", "output"), table),

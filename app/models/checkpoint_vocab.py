@@ -24,6 +24,8 @@ def vocabulary_metadata(folder: Path, config: dict[str, Any], size: int) -> dict
     files = read_tokenizer_files(folder)
     try:
         pieces, metadata = _from_json(files) if files.tokenizer else _from_model(folder, files)
+        if not all(type(token) is int and token >= 0 for token in pieces):
+            raise ValueError
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise UserError("tokenizer.json is incomplete or damaged. Download it again.") from error
     if max(pieces, default=size) >= size:

@@ -17,11 +17,13 @@ from app.chat.prompt_sets import read_prompt_set
 from app.errors import UserError
 from app.formats.safetensors_file import read_safetensors
 from app.formats.torch_file import read_torch
+from app.models.synthetic import TINY as SHAPE
+from app.models.synthetic import write_checkpoint
 from app.paths import Paths
 from app.progress import Progress
 from tests.campaign.fuzz import overran, zipped
 from tests.support.architectures import rewrite_gguf
-from tests.support.models import tiny_adapter
+from tests.support.models import edit_json, tiny_adapter
 from tests.support.tiny import TINY
 
 MOST_MEMORY, MOST_SECONDS = 1 << 30, 5
@@ -53,6 +55,11 @@ def with_size(key):
         TINY / "qwen2" / "model.gguf", folder / "b.gguf", {f"qwen2.{key}": 2**30}
     )
     core.models.add(changed, Progress())
+
+
+def with_number(value):
+    edit_json(write_checkpoint(folder / "tiny", SHAPE) / "config.json", rope_theta=value)
+    core.models.add(folder / "tiny", Progress())
 
 
 def torch(listing):
@@ -123,6 +130,7 @@ CASES = {
         lambda: torch(b"ccollections\nOrderedDict\n)" + b"q\0h\0\x86" * 60 + b"N\x86\x85\x85R."),
     ),
     "config size": ("more than 256 MB", lambda: add_adapter(with_config(b"{", 260_000_000))),
+    "config number": ("out of range", lambda: with_number(1e300)),
     "config nesting": ("more than 100 deep", lambda: add_adapter(with_config(DEEP))),
     "config nesting beyond Python's": (
         "not valid JSON",

@@ -36,7 +36,8 @@ def python(pytestconfig):
 @pytest.mark.parametrize("parser", INPUTS)
 def test_a_damaged_file_gives_a_result_or_a_refusal(parser, python, tmp_path, times, report):
     found = python("-m", "tests.campaign.fuzz", parser, times(INPUTS[parser], 200), tmp_path)
-    assert found.pop("faults") == {}
+    faults = found.pop("faults")
+    assert not faults, "\n".join(map(str, faults.items()))
     assert found["results"] > 0  # Otherwise the inputs never got past the first check.
     report(found)
 

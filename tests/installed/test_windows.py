@@ -37,7 +37,7 @@ class Wine:
         self.env = (
             kept
             | own
-            | {"WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml,winemenubuilder,winedbg.exe="}
+            | {"WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml,winemenubuilder.exe,winedbg.exe="}
         )
         self.home = prefix / "drive_c" / "users" / USER
         self.program = self.home / "AppData/Local/Programs/Lorikeet"
