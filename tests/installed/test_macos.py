@@ -17,7 +17,8 @@ def test_the_bundle_is_whole_and_for_its_processor(machine, tmp_path):
     binaries = imports.binaries(target, root)
     assert {(root / host.LIBRARIES["macos"]).name, "libqcocoa.dylib"} <= {f.name for f in binaries}
     for file in binaries:
-        assert machine in sh("llvm-objdump", "--macho", "--universal-headers", file).lower(), file
+        headers = sh("llvm-objdump", "--macho", "--arch=all", "--private-header", file)
+        assert f" {machine.upper()} " in headers, file
     assert [link for link in root.rglob("*") if not link.exists()] == []
     info = plistlib.loads((app / "Contents/Info.plist").read_bytes())
     with Image.open(app / "Contents/Resources" / info["CFBundleIconFile"]) as icon:
