@@ -3,6 +3,7 @@
 python -m benchmarks.scaling
 """
 
+import gc
 import json
 import os
 import pickle
@@ -147,6 +148,8 @@ CASES = {
 def seconds(make: Callable[[int, Path], Work], count: int) -> float:
     with tempfile.TemporaryDirectory() as folder:
         work, taken = make(count, Path(folder)), []
+        gc.collect()
+        gc.freeze()  # As the app does. Otherwise only a large input pays for a pass over all of it.
         for _ in range(ROUNDS):
             began = time.process_time()
             work()

@@ -38,7 +38,8 @@ def _on_log(level: int, raw: bytes, _: object) -> None:
         watch(text)
     if level == _LEVEL_ERROR:
         _errors.append(re.sub(r"^\w+: ", "", text.strip()))
-    if level in (_LEVEL_WARNING, _LEVEL_ERROR):
+    # That one comes for every tensor of every adapter that is loaded, and would fill the log.
+    if level in (_LEVEL_WARNING, _LEVEL_ERROR) and "cannot use buft" not in text:
         sys.stderr.buffer.write(raw)
         sys.stderr.buffer.flush()
 
