@@ -82,6 +82,11 @@ def test_earlier_turns_system_text_and_alpacas_input(tmp_path):
         (
             "p.jsonl",
             b'{"messages": [{"role": "user", "content": [{"type": "image"}]}]}',
+            "has an image",
+        ),
+        (
+            "p.jsonl",
+            b'{"messages": [{"role": "user", "content": [{"type": "audio"}]}]}',
             "not text",
         ),
         ("p.csv", b"expected,system\n1,2", "no column named prompt"),
