@@ -110,8 +110,11 @@ class Sizes:
         mask = self._cells if self._request.flash_attn == "off" else self._cells // 2
         return 4 * min(self._request.batch, self._request.context) * (width + 3 * mask)
 
-    def usage(self, counts: Sequence[int], projector_on: int | None) -> list[Usage]:
-        """Return the CPU's, and then that of each device, given its count of the last layers."""
+    def usage(self, counts: Sequence[int], local: int | None) -> list[Usage]:
+        """Return the CPU's, and then that of each device, given its count of the last layers.
+
+        `local` is the first device that is in this machine.
+        """
         request, found = self._request, []
         counts = [self.layers - sum(counts), *counts]
         drafts = self._draft_usage(counts)
@@ -124,11 +127,13 @@ class Sizes:
                 weights += self._table.size
             extras = request.adapter_bytes * count // self.layers
             extras += drafts[place]
-            if request.model.projector and place == (
-                0 if projector_on is None else projector_on + 1
-            ):
+            if request.model.projector and place == (0 if local is None else local + 1):
                 extras += size_or_zero(request.model.projector) + _ROOM_TO_LOOK
             compute = self._compute(count - has_output, has_output=has_output) if count else 0
+            if count and counts[0] and place - 1 == local:
+                # It also runs the long batches of the CPU's blocks, on copies of one at a time.
+                compute = self._compute(self.layers, has_output=has_output)
+                compute += max(self._weights[: counts[0]]) + max(self._caches[: counts[0]])
             if count and not counts[0] and sum(map(bool, counts)) > 1:
                 compute += self._pipeline(is_first=stop == count)
             found.append(Usage(count, weights, sum(self._caches[own]), compute, extras))
