@@ -17,9 +17,13 @@ _KEPT = {"daily": 5, "before-migration": 2}
 _LOOK_SECONDS = 3600
 
 
+def folder_of(database: Path) -> Path:
+    return database.parent / "backups"
+
+
 def backups_of(database: Path, kind: str = "*") -> list[Path]:
     """Return them, the newest first."""
-    found = (database.parent / "backups").glob(f"{kind}-*.sqlite3")
+    found = folder_of(database).glob(f"{kind}-*.sqlite3")
     return sorted(found, key=modified_or_zero, reverse=True)
 
 
@@ -62,7 +66,7 @@ def back_up(database: Path, kind: str) -> bool:
     """Return whether the database is sound. If it is not, no earlier backup gives way to it."""
     name = f"{kind}-{time.strftime('%Y-%m-%d-%H%M%S')}.sqlite3"
     try:
-        with replacing(database.parent / "backups" / name, durable=True) as scratch:
+        with replacing(folder_of(database) / name, durable=True) as scratch:
             with opened(database) as source, contextlib.closing(sqlite3.connect(scratch)) as copy:
                 copy.execute("PRAGMA journal_mode = OFF")
                 source.backup(copy)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Self
 
+from app import backups
 from app.adapters.entry import Adapter
 from app.adapters.library import AdapterLibrary
 from app.adapters.preparer import Preparer
@@ -58,7 +59,7 @@ class Core:
         self.models.sweep()
         self.adapters.sweep()
         caches = (paths.cache, paths.engine_adapters, paths.derived_models, paths.states)
-        for folder in {paths.data, paths.data / "backups", paths.config, *caches}:
+        for folder in {paths.data, backups.folder_of(paths.database), paths.config, *caches}:
             sweep(folder, lambda marked: True)
 
     @functools.cached_property

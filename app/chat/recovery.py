@@ -70,9 +70,8 @@ def _rescue(damaged: Path, database: Database) -> int:
         contextlib.suppress(*_UNREADABLE),
         contextlib.closing(Database(damaged, backs_up=False, as_it_is=True)) as source,
     ):
-        source.rows(
-            "PRAGMA writable_schema = ON"
-        )  # With it, SQLite reads a file that is cut short.
+        # With this, SQLite reads a file that is cut short.
+        source.rows("PRAGMA writable_schema = ON")
         messages: dict[str, list[Message]] = defaultdict(list)
         for row in _readable(source, "messages"):
             with contextlib.suppress(*_UNREADABLE):

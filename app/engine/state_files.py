@@ -18,9 +18,8 @@ from app.files import modified_or_zero, remove_files, size_or_zero
 from app.scratch import replacing
 
 SHARED = "shared"  # the owner of what belongs to no stored conversation
-_TRAILER = struct.Struct(
-    "<4sQQI"
-)  # the counts of tokens and of the prompt's, and a CRC of the rest
+# The magic, the counts of tokens and of the prompt's, and a CRC of the rest.
+_TRAILER = struct.Struct("<4sQQI")
 _MAGIC = b"LKV1"
 _CHUNK = 1 << 20
 

@@ -72,9 +72,9 @@ class HardwareState(QObject):
         core, voice = self._core, self._chat.voice
 
         def work(progress: Progress) -> Tuning:
-            model, settings = core.models.get(voice.model_id), core.settings.load().engine
+            model, settings = core.models.get(voice.model_id), core.engine_settings()
             file = core.models.current(model).file if model else None
-            return tune(core.engine, file, settings.with_environment(), core.paths.cache, progress)
+            return tune(core.engine, file, settings, core.paths.cache, progress)
 
         found = await self._library.chores.run(work, "tuning", queue=self._engine.turn)
         self._engine.settle()
