@@ -90,7 +90,7 @@ async def painted(window: Window, action: Callable[[], object]) -> float:
 
 
 async def settled(window: Window) -> None:
-    while not window.workspace.draft.reading:
+    while not window.workspace.draft.gauge.reading:
         await asyncio.sleep(0.1)
 
 

@@ -150,7 +150,7 @@ class Commands:
         bar = window.chat.voice_bar
 
         def show_next_prompt() -> None:
-            if reading := workspace.draft.reading:
+            if reading := workspace.draft.gauge.reading:
                 about = tr(
                     "What the model will be given if you send now: {tokens:,} tokens.",
                     tokens=reading.tokens,
@@ -174,7 +174,7 @@ class Commands:
                 tr("Show the next prompt"),
                 show_next_prompt,
                 "",
-                lambda: workspace.draft.reading and workspace.draft.reading.prompt,
+                lambda: workspace.draft.gauge.reading and workspace.draft.gauge.reading.prompt,
             ),
             None,
             Command(

@@ -90,11 +90,10 @@ class Composer(QFrame):
 
     def _show_attachments(self) -> None:
         clear(self._chips)
-        for index, attachment in enumerate(self._draft.excerpts or self._draft.draft.attachments):
-            if attachment.is_excerpt and not self._draft.excerpts:
-                attachment = attachment.changed(
-                    is_excerpt=False
-                )  # Its passages are not chosen yet.
+        excerpts = self._draft.gauge.excerpts
+        for index, attachment in enumerate(excerpts or self._draft.draft.attachments):
+            if attachment.is_excerpt and not excerpts:  # Its passages are not chosen yet.
+                attachment = attachment.changed(is_excerpt=False)
             chip = attachment_chip(attachment, partial(self._draft.detach, index))
             self._chips.addWidget(
                 chip, *divmod(index, _CHIPS_PER_ROW), Qt.AlignmentFlag.AlignBottom

@@ -116,7 +116,7 @@ class MessageView(QWidget):
         return button
 
     def mark_context(self) -> None:
-        reading = self.workspace.draft.reading
+        reading = self.workspace.draft.gauge.reading
         if (reading is not None and reading.first_seen == self.message.id) != self.has_marker:
             if self.has_marker:
                 clear(self._marker)

@@ -29,7 +29,7 @@ class StatusLine(QWidget):
         for signal in (
             workspace.engine.changed,
             workspace.server.changed,
-            workspace.draft.measured,
+            workspace.draft.gauge.measured,
             workspace.chat.reply_changed,
         ):
             signal.connect(self._refresh)
@@ -64,7 +64,7 @@ class StatusLine(QWidget):
 
     def _used(self) -> int:
         """Count the next prompt, draft included; or, while a reply is written, that reply's."""
-        chat, reading = self._workspace.chat, self._workspace.draft.reading
+        chat, reading = self._workspace.chat, self._workspace.draft.gauge.reading
         details = (message.details for message in reversed(chat.messages))
         last = next((d.usage for d in details if d and d.usage.prompt_tokens), None)
         if reading and not (chat.writing and last):

@@ -31,7 +31,7 @@ class Transcript(MessageList):
         chat.sent.connect(self.follow)
         chat.jumped.connect(self._jump)
         workspace.shading.changed.connect(self._refresh)
-        workspace.draft.measured.connect(self._mark_context)
+        workspace.draft.gauge.measured.connect(self._mark_context)
         if isinstance(application := QApplication.instance(), QApplication):
             application.focusChanged.connect(self._focused)
 

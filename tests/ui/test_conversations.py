@@ -201,10 +201,10 @@ async def test_the_meter_counts_the_draft_and_the_marker_shows_what_is_left_out(
     fill(core, "long", [f"message {n} " * 3 for n in range(12)], tiny)
     async with using(home) as user:
         draft, transcript = user.workspace.draft, user.window.chat.transcript
-        await until(lambda: draft.reading)
+        await until(lambda: draft.gauge.reading)
         QTest.keyClicks(user.window.chat.composer.editor, "and one more question")
-        await until(lambda: draft.reading.prompt.count("question") == 1)
-        expected = draft.reading
+        await until(lambda: draft.gauge.reading.prompt.count("question") == 1)
+        expected = draft.gauge.reading
         await user.sees(f"{expected.tokens} / 256 tokens")
         (marked,) = (view.message for view in transcript.shown if view.has_marker)
         await user.photograph("context")

@@ -24,7 +24,7 @@ async def read_ahead(user, text):
     space = user.workspace
 
     def has_it():
-        job, reading = space.ahead.finished, space.draft.reading
+        job, reading = space.ahead.finished, space.draft.gauge.reading
         is_current = reading and text in reading.prompt
         return job and is_current and reading.tokens - len(job.prompt[0].ids) < 15
 

@@ -1,16 +1,14 @@
-"""The message being written: its text, its attachments, and how much of the context it takes."""
+"""The message being written: its text, its attachments, and sending it."""
 
 import asyncio
 import contextlib
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 from PySide6.QtCore import QBuffer, QObject, QTimer, Signal
 from PySide6.QtGui import QImage, QImageWriter
 
 from app.chat.core import Core
-from app.chat.meter import Meter, Reading
 from app.chat.pictures import has_picture, picture_from
 from app.chat.records import Attachment, Draft, Passage, VoiceChoice
 from app.errors import UserError
@@ -18,10 +16,11 @@ from app.progress import Progress
 from app.ui.language import tr
 from app.ui.state.chat import ChatState
 from app.ui.state.engine import EngineState
+from app.ui.state.gauge import Gauge
 from app.ui.state.library import LibraryState
 from app.ui.state.notices import Notice, Notices, Remedy
 from app.ui.state.tasks import Tasks
-from app.wording import some_of, well_formed
+from app.wording import well_formed
 
 _PAUSE_MS = 200
 
@@ -29,7 +28,6 @@ _PAUSE_MS = 200
 class DraftState(QObject):
     replaced = Signal()  # The text changed, and not by typing.
     attachments_changed = Signal()
-    measured = Signal()
 
     def __init__(
         self,
@@ -51,10 +49,10 @@ class DraftState(QObject):
         self._is_saved = True
         self._busy = asyncio.Lock()  # A message is not sent before its files have been read.
         self._file_reads: set[asyncio.Task[None]] = set()
-        self._measuring = self._is_stale = False
         self.draft = core.drafts.get(None)
-        self.reading: Reading | None = None
-        self.excerpts: tuple[Attachment, ...] = ()  # what would be sent, if it is not everything
+        self.gauge = Gauge(core, tasks, notices, chat, lambda: self.draft)
+        self.gauge.excerpts_changed.connect(self.attachments_changed)
+        self.gauge.passages_wanted.connect(self.use_passages)
         self._pause = QTimer(self)
         self._pause.setSingleShot(True)
         self._pause.setInterval(_PAUSE_MS)
@@ -82,10 +80,10 @@ class DraftState(QObject):
 
     def _swap(self) -> None:
         self.save()
-        self._owner, self.reading = self._chat.conversation_id, None
-        self.draft, self.excerpts = self._core.drafts.get(self._owner), ()
-        self._notices.put("length", None)
-        for signal in (self.replaced, self.attachments_changed, self.measured):
+        self._owner = self._chat.conversation_id
+        self.draft = self._core.drafts.get(self._owner)
+        self.gauge.forget_conversation()
+        for signal in (self.replaced, self.attachments_changed, self.gauge.measured):
             signal.emit()
 
     def _move_to_conversation(self) -> None:
@@ -98,9 +96,9 @@ class DraftState(QObject):
         if draft.attachments != self.draft.attachments:
             self._core.drafts.set_attachments(self._owner, draft.attachments)
         is_new_text = draft.text != self.draft.text
-        self.draft, self.excerpts, self._is_saved = draft, (), False
+        self.draft, self._is_saved = draft, False
+        self.gauge.forget_draft()
         self.save()
-        self._notices.put("length", None)
         if is_new_text:
             self.replaced.emit()
         self.attachments_changed.emit()
@@ -159,7 +157,7 @@ class DraftState(QObject):
     def send(self) -> None:
         if self.draft.attachments or self._file_reads:
             self._tasks.spawn(self._check_and_send(self._owner, self.draft.text))
-        elif not (self.reading and self.reading.is_too_long and self._is_saved):
+        elif not (self.gauge.reading and self.gauge.reading.is_too_long and self._is_saved):
             self._hand_over(self.draft)
 
     def _hand_over(self, draft: Draft) -> None:
@@ -173,16 +171,15 @@ class DraftState(QObject):
             draft, voice, progress = self.draft.changed(text=text), self._chat.voice, Progress()
             if owner != self._owner or self.draft.is_empty or not self._can_see():
                 return
-            measured = await self._tasks.in_thread(lambda: self._measure(voice, None, draft))
-            if measured is None:  # Counting takes the model's tokenizer.
+            if (measured := await self.gauge.measure(voice, None, draft)) is None:
                 await self._engine.run(voice, lambda: self._load(voice, progress), progress)
-                measured = await self._tasks.in_thread(lambda: self._measure(voice, None, draft))
+                measured = await self.gauge.measure(voice, None, draft)
             kept = self.draft.attachments[: len(draft.attachments)] == draft.attachments
             if measured is None or owner != self._owner or not kept:
                 text = tr("The message was not sent, and is still in its conversation's draft.")
                 self._notices.put("unsent", Notice(text))
             elif measured[0].is_too_long:
-                self._show(*measured)
+                self.gauge.show(*measured)
             elif self._can_see():
                 self._hand_over(measured[1])
 
@@ -214,75 +211,7 @@ class DraftState(QObject):
         settings = self._core.engine_settings()
         self._core.speakers.ready(self._core.speakers.cast(voice, progress), settings, progress)
 
-    def _measure(
-        self, voice: VoiceChoice, leaf_id: str | None, draft: Draft
-    ) -> tuple[Reading, Draft] | None:
-        progress, speakers = Progress(), self._core.speakers
-        if (
-            speaker := speakers.for_counting(speakers.cast(voice, progress, follow=False), progress)
-        ) is None:
-            return None
-        sampling = voice.sampling or self._core.settings.load().sampling
-        meter = Meter(self._core, speaker, sampling.max_tokens, progress)
-        draft = meter.with_excerpts(draft)
-        return meter.read(leaf_id, draft), draft
-
     def _paused(self) -> None:
         self.save()
         self._can_see()
-        self._is_stale = True
-        if not self._measuring:
-            self._measuring = True
-            self._tasks.spawn(self._keep_measuring())
-
-    async def _keep_measuring(self) -> None:
-        try:
-            while self._is_stale:
-                self._is_stale, chat = False, self._chat
-                owner, voice, draft = self._owner, chat.voice, self.draft
-                leaf_id = chat.messages[-1].id if chat.messages else None
-                try:
-                    measured = await self._tasks.in_thread(
-                        partial(self._measure, voice, leaf_id, draft)
-                    )
-                except (UserError, OSError):
-                    measured = None  # Sending would say what is wrong, and with a remedy.
-                if owner == self._owner and draft.attachments is self.draft.attachments:
-                    self._show(*measured or (None, Draft()))
-        finally:
-            self._measuring = False
-
-    def _show(self, reading: Reading | None, sent: Draft) -> None:
-        self.reading = reading
-        self._notices.put(
-            "length", self._too_long(reading) if reading and reading.is_too_long else None
-        )
-        if sent.attachments != self.excerpts and any(a.is_excerpt for a in sent.attachments):
-            self.excerpts = sent.attachments
-            self.attachments_changed.emit()
-        self.measured.emit()
-
-    def _too_long(self, reading: Reading) -> Notice:
-        sizes = tr(
-            "about {tokens:,} tokens, and there is room for {room:,}",
-            tokens=reading.tokens,
-            room=reading.room,
-        )
-        if whole := [a.name for a in self.draft.attachments if a.passages and not a.is_excerpt]:
-            remedy = Remedy(tr("Use the most relevant passages"), self.use_passages)
-            return Notice(
-                tr(
-                    "With {names}, this message is too long: {sizes}.",
-                    names=some_of(whole),
-                    sizes=sizes,
-                ),
-                True,
-                remedy,
-            )
-        return Notice(
-            tr(
-                "This message is too long: {sizes}. Shorten it, or raise the context size.",
-                sizes=sizes,
-            ),
-            True,
-        )
+        self.gauge.refresh()

@@ -40,7 +40,7 @@ class ReadingAhead(QObject):
         self._pause.setInterval(_PAUSE_MS)
         self._pause.timeout.connect(lambda: tasks.spawn(self._read()))
         # The draft is measured after whatever changes the next prompt, its voice or the engine.
-        draft.measured.connect(self._pause.start)
+        draft.gauge.measured.connect(self._pause.start)
         for signal in (chat.opened, chat.voice_changed, chat.messages_changed):
             signal.connect(self._stop)
 
@@ -59,7 +59,7 @@ class ReadingAhead(QObject):
         """More typing lets a reading run to its end, since the history is still wanted."""
         progress = self._progress
         async with self._one_at_a_time:
-            chat, reading = self._chat, self._draft.reading
+            chat, reading = self._chat, self._draft.gauge.reading
             if progress.cancelled or self._engine.turn.locked() or chat.writing or not reading:
                 return
             if self._has_failed or reading.is_too_long or not reading.tokens:
