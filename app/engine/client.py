@@ -13,10 +13,12 @@ from app.engine.starting import start_engine
 from app.engine.voice import ModelFile, Voice
 from app.errors import Cancelled, UserError
 from app.files import remove_files
+from app.formats.gguf_file import read_gguf_set
 from app.progress import Progress
 from app.settings import EngineSettings
 
 _NOT_RUNNING = "The engine is not running. Send the message again to restart it."
+_SLOWEST_QUANTIZING = 1e6  # bytes a second
 
 
 class Displaced(Cancelled):
@@ -192,6 +194,8 @@ def describe_build(workers: Sequence[str] = ()) -> Build:
 
 def quantize(source: Path, target: Path, file_type: int, progress: Progress) -> None:
     """Quantize in a process of its own, so that a chat can go on meanwhile."""
+    largest = max((t.size for t in read_gguf_set(source).tensors.values()), default=0)
     with EngineProcess() as process:
+        process.watchdog.patience += largest / _SLOWEST_QUANTIZING  # It reports once a tensor.
         request = Quantize(source, target, file_type, hardware.default_threads())
         process.result(request, progress, "Quantizing")

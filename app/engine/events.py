@@ -96,7 +96,6 @@ class Device:
 class Build:
     """What this copy of llama.cpp is, and what it can run on."""
 
-    binding_version: str
     llama_version: str
     cpu_features: tuple[str, ...]
     devices: tuple[Device, ...]

@@ -157,7 +157,7 @@ class Load:
     states: Path | None = None  # the folder for KV states
     state_bytes: int = 0
     split: tuple[tuple[str, int], ...] = ()  # each device, in order, with its number of layers
-    projector_on_gpu: bool = False
+    projector_device: str | None = None  # None is the CPU
     draft_on_gpu: bool = False
     remedy: int = 0  # how many other ways of loading it gave wrong results
 

@@ -77,7 +77,7 @@ def version() -> tuple[str, str]:
 def describe() -> Build:
     cpu = c.llama_print_system_info().decode().partition("CPU :")[2].split(" : ")[0]
     return Build(
-        *version(),
+        llama_version=c.llama_version().decode(),
         cpu_features=tuple(re.findall(r"(\w+) = [1-9]", cpu)),
         devices=tuple(devices.describe(*named) for named in devices.handles().items()),
         has_rpc=devices.rpc_backend() is not None,
@@ -278,7 +278,9 @@ class Context:
     def encode(self, tokens: Sequence[int]) -> Outcome:
         return self.process([Part(0, tokens, 0, 0)], c.LLAMA_PROCESS_TYPE_ENCODE)
 
-    def process(self, parts: Sequence[Part], kind: int = c.LLAMA_PROCESS_TYPE_DECODE) -> Outcome:
+    def process(
+        self, parts: Sequence[Part], kind: int = c.LLAMA_PROCESS_TYPE_DECODE, *, brief: bool = False
+    ) -> Outcome:
         c.llama_batch_ext_clear(self._batch)
         for slot, tokens, position, outputs in parts:
             for offset, token in enumerate(tokens):
@@ -287,7 +289,7 @@ class Context:
                 if offset >= len(tokens) - outputs:
                     c.llama_batch_ext_set_output_logits(self._batch, index, True)
         # The callback runs after every operation, which is too dear for the short step of replies.
-        if any(len(part.tokens) > 1 for part in parts):
+        if not brief and any(len(part.tokens) > 1 for part in parts):
             return self.abortable(lambda handle: c.llama_process(handle, kind, self._batch))
         return self._outcome(c.llama_process(self._handle, kind, self._batch))
 

@@ -13,7 +13,7 @@ import llama_cpp as c
 import numpy as np
 from llama_cpp import mtmd_cpp as m
 
-from app.engine import llama
+from app.engine import devices, llama
 from app.engine.jobs import Image, Load
 from app.errors import UserError
 from app.formats import images
@@ -50,7 +50,9 @@ class Projector:
         self._seen: dict[int, Floats] = {}
         m.mtmd_helper_log_set(llama.log_callback, None)
         params = m.mtmd_context_params_default()
-        params.use_gpu, params.n_threads = request.projector_on_gpu, request.threads
+        # Told only to use a GPU, it would take the machine's first, chosen or not.
+        params.device = devices.handles().get(request.projector_device or "")
+        params.use_gpu, params.n_threads = bool(params.device), request.threads
         params.print_timings, params.warmup, params.media_marker = False, False, _MARKER
         params.flash_attn_type = llama.FLASH_ATTN[request.flash_attn]
         self._watch = params.cb_eval = c.ggml_backend_sched_eval_callback(self._between_operations)

@@ -7,6 +7,7 @@ _CPU_SECONDS, _GPU_SECONDS = 10.0, 0.25
 _FLOPS_PER_THREAD = 40e9
 _FIRST_GPU_STEP = 16
 _SHARED_SECONDS, _FEWEST_SHARED = 1.0, 32
+_BRIEF_SECONDS = 0.15
 
 
 class Pacing:
@@ -27,6 +28,10 @@ class Pacing:
         while size > _FEWEST_SHARED and size > _SHARED_SECONDS * self.tokens_per_second:
             size //= 2
         return size
+
+    def is_brief(self, tokens: int) -> bool:
+        """Say whether Stop can wait for a step of this size to end."""
+        return tokens < _BRIEF_SECONDS * self.tokens_per_second
 
     def record(self, tokens: int, seconds: float) -> None:
         if tokens * 2 <= self.size:

@@ -105,9 +105,9 @@ class Planner:
     def load(self, layers: int) -> Load:
         counts = (usage.layers for usage in self.usage(layers)[1:])
         split = tuple((d.name, n) for d, n in zip(self.devices, counts, strict=True) if n)
-        on_gpu = layers > 0 and self._local is not None
+        local = self.devices[self._local].name if layers and self._local is not None else None
         placed = replace(self._on_cpu, gpu_layers=layers, split=split)
-        return replace(placed, projector_on_gpu=on_gpu, draft_on_gpu=layers >= self.layers)
+        return replace(placed, projector_device=local, draft_on_gpu=layers >= self.layers)
 
     def notes(self, loaded: Loaded) -> Iterator[str]:
         settings, build = self._settings, self._build

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from app.child import Child
 from app.engine.events import Ending, Event, Failed, Finished, Stopped, Working
-from app.engine.jobs import Cancel, Forget, Job, Lend, Priority, Quantize, Request
+from app.engine.jobs import Cancel, Forget, Job, Lend, Priority, Request
 from app.engine.watchdog import Watchdog
 from app.errors import Cancelled, UserError
 from app.progress import Progress
@@ -87,7 +87,7 @@ class EngineProcess:
                 for request_id in indices:
                     inbox.put((request_id, ending))
         for request_id, index in indices.items():
-            if not isinstance(requests[index], Lend | Quantize):  # These may rightly be silent.
+            if not isinstance(requests[index], Lend):  # A worker is silent while it serves.
                 self.watchdog.expect(request_id)
             self._child.send((request_id, requests[index]))
         unfinished = dict(indices)

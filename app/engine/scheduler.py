@@ -234,7 +234,8 @@ class Scheduler:
         run, slot = seat.run, seat.slot
         assert isinstance(run, runs.GenerateRun)
         tokens, position = [run.tokens[-1], *guesses], run.cells.position(len(slot.tokens))
-        outcome = self.context.process([llama.Part(slot.number, tokens, position, len(tokens))])
+        part = llama.Part(slot.number, tokens, position, len(tokens))
+        outcome = self.context.process([part], brief=self._pacing.is_brief(len(tokens)))
         if outcome != "done":
             self._recover([seat], outcome)
             return

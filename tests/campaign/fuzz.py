@@ -131,7 +131,7 @@ class Parsers:
             added = self.core.models.add(self.write("model.gguf", data), Progress())
             try:
                 header = self.core.models.header(added)
-                Planner(added.file, header, EngineSettings(), Build("", "", (), ())).usage(0)
+                Planner(added.file, header, EngineSettings(), Build("", (), ())).usage(0)
                 header.typed_metadata(), header.array("tokenizer.ggml.tokens")
                 self.core.preparer.bind(adapter, added, Progress())
             finally:

@@ -211,13 +211,15 @@ def save(core, rng, cold):
     voice = ready(core, core.models.named("tiny")).voice
     for owner in "abc":
         generate(core, voice, [rng.randrange(5, 250), *victim.IDS], owner=owner)
-    with killing_the_engine(lambda: any(core.paths.states.glob(".*")), 0) as killed:
+    delay = rng.uniform(0, 0.12)  # within the first file or the second
+    with killing_the_engine(lambda: any(core.paths.states.glob(".*")), delay) as killed:
         core.engine.unload()
     return killed
 
 
 @pytest.mark.parametrize("work", [stream, quantize, save])
-def test_killing_the_engine(work, start, paths, times, report):
+def test_killing_the_engine(work, start, paths, times, report, inject):
+    inject("slow disk")  # A fast one saves a tiny model's state between two looks at the folder.
     shutil.copytree(start, paths.data)
     rng, wanted, kills = random.Random(work.__name__), times(KILLS // 3, 3), 0
     with Core(paths) as core:
@@ -250,6 +252,15 @@ def test_an_engine_that_hangs_is_ended_and_the_next_message_works(core, tiny, in
     reply = ask(core, choice(tiny), "word " * {"hung": 40, "frozen": 100_000}[how])
     assert reply.details.error == "The engine stopped: it stopped answering."
     assert (ask(core, choice(tiny), "Hello").content, core.engine.loads) == (sound, 2)
+
+
+def test_quantizing_that_hangs_is_ended_and_leaves_nothing(core, tmp_path, inject, monkeypatch):
+    inject("hang quantizing")
+    monkeypatch.setattr(watchdog, "SECONDS", 3)
+    folder = synthetic.write_checkpoint(tmp_path / "checkpoint", synthetic.TINY)
+    with pytest.raises(UserError, match="it stopped answering"):
+        core.models.add(folder, Progress(), quant="q4_k_m")
+    assert (core.models.all(), list(core.paths.data.rglob("*.gguf")), engines()) == ([], [], [])
 
 
 def test_a_draft_model_that_reads_a_long_prompt_is_not_taken_for_a_hang(core, tiny, inject):

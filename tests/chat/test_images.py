@@ -2,6 +2,7 @@ import base64
 import io
 import json
 import threading
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from app.chat.pictures import picture_from
 from app.chat.records import Draft, VoiceChoice
 from app.chat.reply import Request
 from app.chat.turns import Turn
+from app.engine.planning import Planner
 from app.errors import UserError
 from app.formats.images import MOST_PIXELS
 from app.progress import Progress
@@ -21,6 +23,7 @@ from tests.support import commands
 from tests.support.models import edit_json, edit_tensors, load_json
 from tests.support.pictures import encoded, picture, write_projector
 from tests.support.talking import CPU, ROUNDING, choice, ready
+from tests.support.workers import worker
 
 # On a quantized tensor llama.cpp rounds the activations to eight bits too.
 TOLERANCE = {"f32": 0.01, None: 0.2}
@@ -109,6 +112,23 @@ def test_invalid_vision_settings_are_refused(core, vision, said):
     edit_json(vision / AWQ / "processor_config.json", image_processor=said)
     with pytest.raises(UserError, match="vision settings"):
         core.models.add(vision / AWQ, Progress())
+
+
+def test_the_projector_runs_on_the_device_that_is_named(core, seer, expected, monkeypatch):
+    plan = Planner.load
+    with worker() as first, worker() as second:
+        # No layers are there, so only the projector can miss the second.
+        monkeypatch.setattr(
+            Planner, "load", lambda *given: replace(plan(*given), projector_device=second.address)
+        )
+        both = {"rpc": f"{first.address},{second.address}", "devices": "none"}
+        settings = CPU.changed(both | {"gpu_layers": "auto", "threads": 1})
+        case = expected[AWQ]["wide"]
+        reply = answer(core, choice(seer), case["chat"], settings=settings)
+        assert error_of(reply, case) < TOLERANCE["f32"]
+        second.kill()
+        unseen = [("user", "And this?", ["tall"])]
+        assert "engine" in answer(core, choice(seer), unseen, settings=settings).details.error
 
 
 def test_an_adapter_applies_and_swaps_with_images(core, vision, seer, expected):

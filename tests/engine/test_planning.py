@@ -17,7 +17,7 @@ MB = 1 << 20
 
 def build_with(*free):
     gpus = (Device(f"CUDA{i}", "", "gpu", "CUDA", n, n) for i, n in enumerate(free))
-    return Build("", "", (), tuple(gpus))
+    return Build("", (), tuple(gpus))
 
 
 @pytest.fixture
@@ -52,6 +52,13 @@ def test_devices_are_chosen_and_split(plan):
     assert plan(*room, devices="CUDA1, CUDA0", split="3,1").split == (("CUDA1", 24), ("CUDA0", 7))
     assert plan(*room, split="1,1,1").gpu_layers < 3  # The third has room for none.
     assert plan(*room, devices="none").split == ()
+
+
+def test_the_projector_goes_on_the_first_chosen_device(plan):
+    def place(**settings):
+        return plan(9000 * MB, 9000 * MB, **settings).projector_device
+
+    assert (place(), place(devices="cuda1"), place(gpu_layers=0)) == ("CUDA0", "CUDA1", None)
 
 
 def test_what_cannot_be_as_asked_is_said(core, tiny):

@@ -1,6 +1,7 @@
 """One model on several machines, which here are all this one."""
 
 import socket
+import sys
 import threading
 
 import psutil
@@ -63,7 +64,7 @@ def test_a_worker_listens_on_loopback_and_says_why(tiny):
         code, _, error = commands.run("worker", "--port", lent.address.partition(":")[2])
         assert (code, "cannot listen" in error) == (1, True)
         lent.process.terminate()
-        assert lent.process.wait(20) == 0
+        assert lent.process.wait(20) == (1 if sys.platform == "win32" else 0)  # It has no SIGTERM.
     assert "--devices must name" in commands.run("worker", "--port", "0", "--devices", "abacus")[2]
 
 

@@ -180,7 +180,7 @@ def test_cuda_for_windows_says_what_to_do_first(monkeypatch, tmp_path):
 
 def test_an_installed_app_does_not_send_its_user_to_a_compiler(monkeypatch):
     monkeypatch.setattr(hardware, "IS_BUNDLED", True)
-    note = hardware.unused_gpu_note(Build("", "", (), ()), ["NVIDIA GPU"])
+    note = hardware.unused_gpu_note(Build("", (), ()), ["NVIDIA GPU"])
     assert ("driver" in note, "run.py" in note) == (True, False)
 
 

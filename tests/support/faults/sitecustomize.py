@@ -8,7 +8,7 @@ import sys
 import time
 
 if "app.engine.worker" in sys.orig_argv and (fault := os.environ.get("INJECTED_FAULT")):
-    from app.engine import llama
+    from app.engine import llama, state_files
 
     kind, _, condition = fault.partition(" if ")
     make, process, logits = llama.Context.__init__, llama.Context.process, llama.Context.logits
@@ -24,7 +24,7 @@ if "app.engine.worker" in sys.orig_argv and (fault := os.environ.get("INJECTED_F
             os.abort()
         make(context, model, load, *rest)
 
-    def faulty_process(context, parts, *rest):
+    def faulty_process(context, parts, *rest, **named):
         context.step = sum(len(part.tokens) for part in parts)
         if strikes(context, "crash"):
             os.abort()
@@ -32,7 +32,7 @@ if "app.engine.worker" in sys.orig_argv and (fault := os.environ.get("INJECTED_F
             time.sleep(0.1), context.ask_to_abort()
         if strikes(context, "hang"):
             time.sleep(3600)
-        return process(context, parts, *rest)
+        return process(context, parts, *rest, **named)
 
     def faulty_logits(context, index):
         row = logits(context, index)
@@ -42,3 +42,8 @@ if "app.engine.worker" in sys.orig_argv and (fault := os.environ.get("INJECTED_F
 
     llama.Context.__init__, llama.Context.process = faulty_make, faulty_process
     llama.Context.logits = faulty_logits
+    if kind == "hang quantizing":
+        llama.quantize = lambda request, report: (report(1, 2), time.sleep(3600))
+    if kind == "slow disk":
+        checksum = state_files._checksum
+        state_files._checksum = lambda *given: time.sleep(0.1) or checksum(*given)
