@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from app.adapters.facts import Dialect
-from app.chat.reasoning import TAGS
 from app.chat.turns import Turn
 from app.engine.events import Vocabulary
 from app.engine.jobs import Image, Tokenize
 from app.engine.tokenizer import any_of
+from app.formats.tokenizer_files import REASONING_TAGS
 
 _LOOKS_LIKE_CONTROL = re.compile(r"<[|｜].+[|｜]>")
 _PRIVATE_USE = 0x100000
@@ -33,13 +33,12 @@ class Markers:
 
     def __init__(self, vocabulary: Vocabulary, dialect: Dialect, sample: str) -> None:
         added = [token for token in dialect.added if token.id < vocabulary.size]
-        think = {tag for pair in TAGS for tag in pair}
         # Some GGUFs leave the tokens that open a turn typed as ordinary added words.
         turn_marks = {
             text: token
             for text, token in vocabulary.user_defined.items()
             if _LOOKS_LIKE_CONTROL.fullmatch(text)
-            or (text.startswith(("<", "[")) and text in sample and text not in think)
+            or (text.startswith(("<", "[")) and text in sample and text not in REASONING_TAGS)
         }
         # A trainer may rename a control token, or put a new one in a spare row.
         self._guarded = vocabulary.control | turn_marks | {t.text: t.id for t in added if t.special}

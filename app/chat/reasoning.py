@@ -3,8 +3,8 @@
 from collections.abc import Container
 
 from app.engine.text_stream import undecided_tail
+from app.formats.tokenizer_files import REASONING_PAIRS
 
-TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
 Begun = tuple[str, str]  # the reasoning and the answer of a reply so far
 
 
@@ -13,12 +13,14 @@ class ReasoningParser:
 
     def __init__(self, prompt: str, begun: Begun | None = None) -> None:
         tail = prompt.rstrip()
-        self._closer = next((close for open_, close in TAGS if tail.endswith(open_)), None)
+        self._closer = next(
+            (close for open_, close in REASONING_PAIRS if tail.endswith(open_)), None
+        )
         self._undecided = self._closer is None
         self._trimming = self._closer is not None
         self._held = ""
         if begun and any(begun):
-            last = max(TAGS, key=lambda pair: prompt.rfind(pair[0]))
+            last = max(REASONING_PAIRS, key=lambda pair: prompt.rfind(pair[0]))
             self._closer = None if begun[1] else last[1]
             self._undecided = self._trimming = False
 
@@ -47,12 +49,12 @@ class ReasoningParser:
 
     def _decide(self) -> bool:
         start = self._held.lstrip()
-        for opener, closer in TAGS:
+        for opener, closer in REASONING_PAIRS:
             if start.startswith(opener):
                 self._closer, self._held, self._trimming = closer, start[len(opener) :], True
                 break
         else:
-            if any(opener.startswith(start) for opener, _ in TAGS):
+            if any(opener.startswith(start) for opener, _ in REASONING_PAIRS):
                 return False
         self._undecided = False
         return True
@@ -66,8 +68,10 @@ class ReasoningParser:
 
 def reopened(prompt: str, reasoning: str, answer: str, tokens: Container[str]) -> str:
     """Write the start of a reply again as the model wrote it, for the model to go on from."""
-    opened = next((pair for pair in TAGS if prompt.rstrip().endswith(pair[0])), None)
-    opener, closer = opened or next((pair for pair in TAGS if pair[0] in tokens), TAGS[0])
+    opened = next((pair for pair in REASONING_PAIRS if prompt.rstrip().endswith(pair[0])), None)
+    opener, closer = opened or next(
+        (pair for pair in REASONING_PAIRS if pair[0] in tokens), REASONING_PAIRS[0]
+    )
     if not (reasoning or opened):
         return answer
     start = reasoning if opened else f"{opener}\n{reasoning}"

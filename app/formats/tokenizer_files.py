@@ -16,7 +16,8 @@ NAMES = (
     "tokenizer.json",
     "tokenizer_config.json",
 )
-REASONING_TAGS = ("<think>", "</think>", "[THINK]", "[/THINK]")
+REASONING_PAIRS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+REASONING_TAGS = tuple(tag for pair in REASONING_PAIRS for tag in pair)
 TOOL_CALL_TAGS = ("<tool_call>", "</tool_call>")
 ROLES = ("bos", "eos", "unk", "pad")
 

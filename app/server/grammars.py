@@ -7,8 +7,7 @@ from typing import Any
 
 from llguidance import LLMatcher
 
-from app.chat.reasoning import TAGS
-from app.formats.tokenizer_files import TOOL_CALL_TAGS
+from app.formats.tokenizer_files import REASONING_PAIRS, TOOL_CALL_TAGS
 from app.server.errors import ApiError
 from app.server.tool_calls import is_text, parameters_of
 from app.server.tools import Function, Offer, Style
@@ -28,9 +27,9 @@ def reply_grammar(
     if schema is None and offer is None:
         return None
     tail = prompt.rstrip()
-    opened = next((pair for pair in TAGS if tail.endswith(pair[0])), None)
-    usual = next((p for p in TAGS if p[1] in template and not tail.endswith(p[1])), None)
-    opener, closer = opened or usual or TAGS[0]
+    opened = next((pair for pair in REASONING_PAIRS if tail.endswith(pair[0])), None)
+    usual = next((p for p in REASONING_PAIRS if p[1] in template and not tail.endswith(p[1])), None)
+    opener, closer = opened or usual or REASONING_PAIRS[0]
     answer, rules = _answer(schema, offer, "")
     rules += [*_TERMINALS, f"thought[lazy]: ANYTHING {json.dumps(closer)}"]
     rules += _calls(offer, style) if offer else []
