@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from app.code_pages import code_page
 from app.errors import TryAgain, UserError
 from app.wording import size_text
 
@@ -19,11 +20,6 @@ _CHECK_THE_FILE = "Check that it is the right file."
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _ESCAPES = re.compile(r"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE)
 _LFS_POINTER = b"version https://git-lfs"
-_HIGH_BYTES = re.compile(rb"[\x80-\xff]+")
-_CODE_PAGES = [
-    *("gb18030", "big5", "cp932", "euc_jp", "cp949"),
-    *("cp1251", "cp1253", "cp1255", "cp1256", "cp874", "cp1252"),
-]
 
 
 def check_not_placeholder(path: Path) -> None:
@@ -67,7 +63,7 @@ def decode_any_text(data: bytes, name: str) -> str:
     try:
         text = decode_text(data, name)
     except UserError:
-        text = decode_text(data.decode(_code_page(data), "replace").encode(), name)
+        text = decode_text(data.decode(code_page(data), "replace").encode(), name)
     if "\0" in text:
         raise _not_text(name)
     return text
@@ -75,33 +71,6 @@ def decode_any_text(data: bytes, name: str) -> str:
 
 def _not_text(name: str) -> UserError:
     return UserError(f"{name} is not a text file, or is in an unusual encoding. Save it as UTF-8.")
-
-
-def _code_page(data: bytes) -> str:
-    from charset_normalizer import from_bytes  # Slow to import, and seldom needed.
-
-    # A log may be UTF-8 with a stray byte, or cut off inside a character.
-    as_utf8 = data[: 1 << 20].decode(errors="replace")
-    faults = as_utf8.count("\ufffd")
-    if sum(not c.isascii() for c in as_utf8) - faults >= 2 * faults:
-        return "utf-8"
-    # In Latin scripts an accented letter stands among plain ones. In other scripts, and in
-    # multi-byte encodings, high bytes come in runs. Statistics misjudge short Western texts.
-    runs = _HIGH_BYTES.findall(data[: 1 << 20])
-    is_latin = sum(len(run) for run in runs if len(run) > 2) * 3 < sum(map(len, runs))
-    if not is_latin and (best := from_bytes(data, cp_isolation=_CODE_PAGES).best()):
-        return best.encoding
-    matches = from_bytes(data, cp_isolation=["cp1252", "cp1250", "cp1254", "cp932", "big5"])
-    if (best := matches.best()) is None:
-        return min(("cp1252", "cp1250"), key=lambda page: _signs_in_words(data, page))
-    is_western = any(m.chaos <= best.chaos and "cp1252" in m.could_be_from_charset for m in matches)
-    return "cp1252" if is_western else best.encoding
-
-
-def _signs_in_words(data: bytes, code_page: str) -> int:
-    """The wrong Latin code page turns letters into signs."""
-    text = data[: 1 << 16].decode(code_page, "replace")
-    return sum(not (c.isascii() or c.isalpha()) for c in text)
 
 
 def decode_text(data: bytes, name: str) -> str:

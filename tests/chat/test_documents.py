@@ -24,7 +24,25 @@ def pages_of(path):
         ("shift_jis", "これはオウムについての文書です。\n花の蜜と果物が好きです。"),
         ("euc_kr", "이것은 앵무새에 관한 문서입니다.\n꽃의 꿀과 과일을 좋아합니다."),
         ("cp1250", "Zażółć gęślą jaźń"),
-        ("cp1251", "Это документ о попугаях.\nОни любят нектар и фрукты."),
+        ("cp1250", "Papoušci mají rádi květy a čerstvé ovoce."),
+        ("cp1250", "A papagájok szeretik a gyümölcsöt.\nŐk gyönyörű madarak."),
+        ("cp1250", "Papige vole cvijeće i svježe voće."),
+        ("cp1250", "Papagalii mănâncă fructe şi trăiesc în păduri."),
+        ("cp1254", "Papağanlar çiçekleri ve yumuşak meyveleri sever. Nasılsın?"),
+        ("cp1257", "Papūgos mėgsta gėles ir šviežius vaisių gabalėlius."),
+        ("cp1257", "Papagaiļi ēd ziedus. Viņi dzīvo mežā."),
+        ("cp1252", "José, Müller, Søren, François, Muñoz, Hélène: 5 m³ à 20 °C"),
+        ("cp1252", "Páfagaukar borða ávexti og þeir búa í trjám."),
+        ("cp1253", "Οι παπαγάλοι τρώνε φρούτα."),
+        ("cp1255", "התוכי אוהב פירות."),
+        ("cp1256", "الببغاء يحب الفواكه."),
+        ("cp874", "นกแก้วชอบกินผลไม้"),
+        ("euc_jp", "オウムは果物が好きです。"),
+        ("gbk", "你是谁？"),
+        *(
+            (e, "Это документ о попугаях.\nОни любят нектар и фрукты.")
+            for e in ("cp1251", "koi8_r", "cp866")
+        ),
     ],
 )
 def test_text_as_people_save_it(tmp_path, encoding, text):
