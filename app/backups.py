@@ -9,7 +9,9 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from app.files import modified_or_zero, remove_files, size_or_zero
+from app import reserve
+from app.errors import TryAgain
+from app.files import check_room, modified_or_zero, remove_files, size_or_zero
 from app.scratch import replacing
 
 EVERY_SECONDS = 24 * 3600
@@ -99,10 +101,11 @@ class Schedule:
     def _back_up_if_due(self) -> None:
         ages = (time.time() - modified_or_zero(f) / 1e9 for f in backups_of(self._database))
         try:
-            is_due = self._database.exists() and not any(abs(age) < EVERY_SECONDS for age in ages)
-            if is_due and not back_up(self._database, "daily"):
-                self._on_damage()
-        except (OSError, sqlite3.Error) as error:
+            if self._database.exists() and not any(abs(age) < EVERY_SECONDS for age in ages):
+                check_room(self._database.parent, size_or_zero(self._database) + reserve.SIZE)
+                if not back_up(self._database, "daily"):
+                    self._on_damage()
+        except (OSError, sqlite3.Error, TryAgain) as error:
             logging.getLogger(__name__).warning("No backup was made: %s", error)
 
     def close(self) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from app import backups
+from app import backups, reserve
 from app.errors import TryAgain, UserError
 from app.files import size_or_zero
 from app.paths import RESOURCES
@@ -60,6 +60,7 @@ class Database:
         self._suspect = path.with_suffix(".suspect")  # It has the next launch check all of it.
         self._lock = threading.RLock()
         self._schedule: backups.Schedule | None = None
+        self.make_room()
         with opening(path):
             if self._suspect.exists() and not as_it_is:
                 if path.exists() and not backups.is_sound(path):
@@ -83,7 +84,12 @@ class Database:
                 self._connection.close()
                 raise
         if backs_up:
+            reserve.keep(path)
             self._schedule = backups.Schedule(path, self._damaged, is_new=not was_there)
+
+    def make_room(self) -> None:
+        """Call this before a change that frees space, and so must succeed on a full disk."""
+        reserve.spend_if_full(self._path)
 
     def _migrate(self) -> None:
         path, scripts = self._path, _migrations()

@@ -4,6 +4,7 @@ import errno
 import sqlite3
 
 DISK_FULL = "The disk is full. Free some space and try again."
+_NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_SHMSIZE)
 
 
 class UserError(Exception):
@@ -28,7 +29,7 @@ def explain(error: BaseException) -> str | None:
         return str(error)
     if isinstance(error, MemoryError):
         return "There is not enough memory. Close other programs and try again."
-    if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL:
+    if getattr(error, "sqlite_errorcode", None) in _NO_ROOM:
         return DISK_FULL
     if isinstance(error, sqlite3.OperationalError) or type(error) is sqlite3.DatabaseError:
         return (

@@ -1,5 +1,6 @@
 """The log file. It holds the engine's output and our own faults, and no conversation text."""
 
+import contextlib
 import logging
 from pathlib import Path
 
@@ -17,8 +18,9 @@ def start_logging(paths: Paths) -> None:
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         # Several processes share the file, so it is rotated at launch and not while in use.
-        if file.exists() and file.stat().st_size > _MAX_BYTES:
-            file.replace(file.with_suffix(".old.log"))
+        with contextlib.suppress(OSError):  # Windows renames no file that another has open.
+            if file.stat().st_size > _MAX_BYTES:
+                file.replace(file.with_suffix(".old.log"))
         handler: logging.Handler = logging.FileHandler(
             file, encoding="utf-8", errors="backslashreplace"
         )

@@ -10,7 +10,7 @@ import socket
 import time
 import uuid
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -32,11 +32,16 @@ def replacing(path: Path, *, durable: bool = False) -> Iterator[Path]:
     A file that is small or `durable` is on the disk first, so a power cut cannot leave it empty.
     """
     with _scratch(path.parent) as scratch:
-        yield scratch
-        if durable or scratch.stat().st_size < _SMALL:
-            with suppress(PermissionError), scratch.open("rb+") as file:
-                os.fsync(file.fileno())
-        scratch.replace(path)
+        try:
+            yield scratch
+            if durable or scratch.stat().st_size < _SMALL:
+                with suppress(PermissionError), scratch.open("rb+") as file:
+                    os.fsync(file.fileno())
+            scratch.replace(path)
+        except OSError as error:
+            if str(error.filename) == str(scratch):  # The user has never heard of it.
+                error.filename = str(path)
+            raise
 
 
 @contextmanager
@@ -58,17 +63,19 @@ def _scratch(parent: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def pending(folder: Path, *, is_leaving: bool = False) -> Iterator[None]:
+def pending(folder: Path, *, leaving: Collection[Path] = ()) -> Iterator[None]:
     """Mark a folder while it and its entry in the database are being made, or removed.
 
     A folder with no entry and no mark is never deleted: the database may be a restored backup.
+    Windows deletes no file that is open, so the mark stays while any of `leaving` does.
     """
     mark = folder.with_name(owned_name("pending", folder.name))
     with suppress(OSError):
-        if is_leaving or not folder.exists():
+        if leaving or not folder.exists():
             mark.touch()
     yield
-    _remove(mark)
+    if not any(path.exists() for path in leaving):
+        _remove(mark)
 
 
 def sweep(folder: Path, is_needed: Callable[[Path], bool] | None = None) -> None:
@@ -81,12 +88,17 @@ def sweep(folder: Path, is_needed: Callable[[Path], bool] | None = None) -> None
                 if earlier and bool(earlier["folder"]) == path.is_dir() and _is_old(path):
                     _remove(path)
             elif _is_dead(int(owned[2])) if owned[1] == _MACHINE else _is_old(path):
-                if owned[4] == "pending":
-                    if is_needed is None:
-                        continue
-                    if not is_needed(folder / owned[3]):
-                        _remove(folder / owned[3])
-                _remove(path)
+                marked = folder / owned[3]
+                if owned[4] != "pending" or (is_needed and _settle(marked, is_needed)):
+                    _remove(path)
+
+
+def _settle(marked: Path, is_needed: Callable[[Path], bool]) -> bool:
+    """Return whether the folder is done with: kept, or gone."""
+    if is_needed(marked):
+        return True
+    _remove(marked)
+    return not marked.exists()
 
 
 def _is_dead(pid: int) -> bool:

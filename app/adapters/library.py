@@ -242,6 +242,7 @@ class AdapterLibrary:
 
     def remove(self, adapter: Adapter) -> None:
         """Delete an entry and our copies. The files that it was added from are not touched."""
+        self._database.make_room()
         with contextlib.ExitStack() as marks:
             with self._database.transaction():
                 unshared = self._database.rows(
@@ -251,7 +252,8 @@ class AdapterLibrary:
                     adapter.id,
                 )
                 for (digest,) in unshared:
-                    marks.enter_context(pending(self._paths.adapters / digest, is_leaving=True))
+                    folder = self._paths.adapters / digest
+                    marks.enter_context(pending(folder, leaving=[folder]))
                 self._database.rows("DELETE FROM adapters WHERE id = ?", adapter.id)
             for (digest,) in unshared:
                 shutil.rmtree(self._paths.adapters / digest, ignore_errors=True)

@@ -258,9 +258,11 @@ class ModelLibrary:
 
     def remove(self, model: Model) -> None:
         """Forget a model. A file is deleted only if we made it and no other entry uses it."""
+        self._database.make_room()
         with contextlib.ExitStack() as marks:
             for folder in {file.parent for file in model.own_files} - {self.folder.path}:
-                marks.enter_context(pending(folder, is_leaving=True))
+                ours = [file for file in model.own_files if file.parent == folder]
+                marks.enter_context(pending(folder, leaving=ours))
             self._database.rows("DELETE FROM models WHERE id = ?", model.id)
             self._release(model)
 

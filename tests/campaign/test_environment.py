@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -11,13 +12,14 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from app import backups
+from app import backups, logs
 from app.chat.core import Core
 from app.chat.records import VoiceChoice
 from app.errors import UserError, explain
 from app.models import synthetic
 from app.paths import Paths
 from app.progress import Progress
+from app.scratch import replacing
 from app.settings import EngineSettings, Sampling
 from app.ui import launch
 from tests.support import commands
@@ -135,6 +137,68 @@ def test_a_full_disk_in_the_window_keeps_the_message_and_the_reply(disk, gguf, d
     with Core(disk.paths) as core:
         (chat,) = core.conversations.all()
         assert [m.content for m in core.conversations.tree(chat.id)] == [m.content for m in shown]
+
+
+@pytest.mark.parametrize("is_open", [False, True])
+def test_a_model_can_be_removed_from_a_full_disk(disk, gguf, is_open):
+    assert commands.run("model", "add", gguf("tiny"), "--quant", "q8_0", "--name", "big")[0] == 0
+    with contextlib.ExitStack() as stack:
+        assert not is_open or backups.back_up(disk.paths.database, "daily")  # Not while it fills.
+        core = is_open and stack.enter_context(Core(disk.paths))
+        stack.enter_context(disk.with_room(0))
+        if core:
+            core.models.remove(core.models.named("big"))
+        else:
+            assert commands.run("model", "remove", "big")[0] == 0
+    assert (commands.as_json("model", "list"), list(disk.paths.models.iterdir())) == ([], [])
+
+
+def test_a_disk_too_full_to_open_the_database_on_is_named(disk):
+    Core(disk.paths).close()
+    disk.paths.database.with_suffix(".reserve").unlink()
+    with disk.with_room(0):
+        assert "The disk is full" in commands.run("model", "list")[2]
+
+
+def test_files_that_are_open_at_their_removal_go_at_a_later_launch(
+    paths, gguf, tmp_path, monkeypatch
+):
+    def left():
+        return [file for folder in (paths.models, paths.adapters) for file in folder.iterdir()]
+
+    def refuse(path, **named):
+        if str(path).endswith((".gguf", ".safetensors")):
+            raise PermissionError(path)
+        unlink(path, **named)
+
+    with Core(paths) as core:
+        model = core.models.add(gguf("tiny"), Progress(), quant="q8_0")
+        adapter = core.adapters.add(tiny_adapter(tmp_path / "a"), Progress())
+    unlink = os.unlink
+    monkeypatch.setattr("app.scratch._is_dead", lambda pid: True)
+    with monkeypatch.context() as as_on_windows:
+        as_on_windows.setattr(os, "unlink", refuse)
+        with Core(paths) as core:
+            core.adapters.remove(adapter), core.models.remove(model)
+        Core(paths).close()
+    assert {model.path.parent, adapter.path} < set(left())
+    Core(paths).close()
+    assert left() == []
+
+
+def test_an_error_names_the_users_file_and_not_ours(tmp_path):
+    (taken := tmp_path / "taken").mkdir()
+    with pytest.raises(OSError, match="taken") as caught, replacing(taken) as scratch:
+        scratch.write_text("text")
+    assert explain(caught.value).startswith(f"{taken}: ")
+
+
+def test_a_log_that_cannot_be_rotated_is_still_written(paths):
+    logs.log_file(paths).with_suffix(".old.log").mkdir(parents=True)
+    logs.log_file(paths).write_bytes(b"\n" * 3_000_000)
+    script = "from app.logs import *; start_logging(Paths.default()); logging.error('Heard')"
+    subprocess.run([sys.executable, "-c", script], check=True)
+    assert "Heard" in logs.log_file(paths).read_text()
 
 
 def test_a_read_only_folder(disk, gguf):
