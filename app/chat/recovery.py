@@ -4,23 +4,15 @@ import contextlib
 import shutil
 import sqlite3
 import time
-from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from app import backups
-from app.chat.records import Message
-from app.chat.store import ConversationStore, conversation_of, message_of
-from app.chat.transfer.archive import Chat
-from app.chat.transfer.service import Imported, Transfer
+from app.chat.rescue import rescue
 from app.database import Database, check_not_newer, opening
 from app.errors import UserError
 from app.scratch import scratch_folder
 from app.wording import counted
-
-_UNREADABLE = (sqlite3.Error, UserError, ValueError, TypeError, LookupError, OverflowError)
-_MOST_FAILURES_IN_A_ROW = 10_000
 
 
 @dataclass(frozen=True)
@@ -53,7 +45,7 @@ def restore(path: Path) -> Restored:
         with contextlib.suppress(sqlite3.Error), backups.opened(old) as present:
             check_not_newer(path, present.execute("PRAGMA user_version").fetchone()[0])
         with contextlib.closing(Database(new, backs_up=False)) as database:
-            rescued = _rescue(old, database)
+            rescued = rescue(old, database)
         aside.mkdir()
         try:
             for file in files:
@@ -62,55 +54,3 @@ def restore(path: Path) -> Restored:
             raise UserError("The database is in use. Close Lorikeet, and try again.") from error
         new.rename(path)
     return Restored(backups.made_at(backup) if backup else None, rescued, aside)
-
-
-def _rescue(damaged: Path, database: Database) -> int:
-    transfer, result = Transfer(database, ConversationStore(database)), Imported()
-    with (
-        contextlib.suppress(*_UNREADABLE),
-        contextlib.closing(Database(damaged, backs_up=False, as_it_is=True)) as source,
-    ):
-        # With this, SQLite reads a file that is cut short.
-        source.rows("PRAGMA writable_schema = ON")
-        messages: dict[str, list[Message]] = defaultdict(list)
-        for row in _readable(source, "messages"):
-            with contextlib.suppress(*_UNREADABLE):
-                if row["deleted_at"] is None:
-                    messages[row["conversation_id"]].append(message_of(row))
-        chats = {chat.id: chat for chat in ConversationStore(database).all()}
-        for row in _readable(source, "conversations"):
-            with contextlib.suppress(*_UNREADABLE):
-                if row["deleted_at"] is None:
-                    chats[row["id"]] = conversation_of(row)
-        for chat in chats.values():
-            with contextlib.suppress(*_UNREADABLE):
-                transfer.merge(Chat(chat, messages[chat.id]), result)
-        _copy_small_tables(source, database)
-    return result.messages
-
-
-def _copy_small_tables(source: Database, database: Database) -> None:
-    with contextlib.suppress(*_UNREADABLE), database.transaction():
-        folders = source.rows("SELECT path FROM models_folder")
-        database.rows("DELETE FROM models_folder")
-        for (folder,) in folders:
-            database.rows("INSERT INTO models_folder VALUES (?)", folder)
-    for table in ("voices", "drafts"):
-        for row in _readable(source, table):
-            with contextlib.suppress(*_UNREADABLE):
-                database.rows(f"REPLACE INTO {table} VALUES ({', '.join('?' * len(row))})", *row)
-
-
-def _readable(source: Database, table: str) -> Iterator[sqlite3.Row]:
-    """Step over bad pages, where a scan would end."""
-    following = f"SELECT rowid FROM {table} WHERE rowid >= ? ORDER BY rowid LIMIT 1"
-    number = failures = 0
-    while failures < _MOST_FAILURES_IN_A_ROW:
-        try:
-            if not (found := source.rows(following, number := number + 1)):
-                return
-            number = max(number, found[0][0])
-            yield from source.rows(f"SELECT * FROM {table} WHERE rowid = ?", number)
-            failures = 0
-        except _UNREADABLE:
-            failures += 1

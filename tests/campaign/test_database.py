@@ -6,6 +6,7 @@ import random
 import re
 import shutil
 import time
+from dataclasses import replace
 
 import pytest
 from PySide6.QtWidgets import QApplication, QDialog, QPushButton
@@ -20,7 +21,7 @@ from app.ui import launch
 from app.ui.window import Window
 from tests.support import commands
 from tests.support.driving import Driver, until
-from tests.support.models import DATA
+from tests.support.models import DATA, tiny_adapter
 from tests.support.serving import eventually
 
 PAGE = 4096
@@ -158,6 +159,89 @@ def test_what_is_newer_than_the_backup_is_rescued(paths, tmp_path, harm):
             "Be brief",
         )
         assert core.models.folder.path == tmp_path / "moved"
+
+
+def spoil(database, *statements):
+    """Do to chosen rows what a bad page does to all of its own."""
+    with backups.opened(database) as connection, connection:
+        connection.create_function("spaced", 1, str)
+        for statement in statements:
+            connection.execute(statement)
+
+
+def test_messages_outlive_their_parent_and_their_conversation(paths, backed_up):
+    with Core(paths) as core:
+        for title in ("cut", "nameless"):
+            chat, leaf = core.conversations.create(title, VoiceChoice()).id, None
+            for number in range(6):
+                parent = leaf
+                leaf = core.conversations.append(chat, parent, "user", f"{title}{number}").id
+                if number == 3:
+                    core.conversations.append(chat, parent, "user", "another3", show=False)
+    spoil(
+        backed_up,
+        "DELETE FROM messages WHERE content IN ('cut0', 'cut2')",
+        "DELETE FROM conversations WHERE title = 'nameless'",
+    )
+    assert restore(backed_up).rescued == 1 + 5 + 7
+    with Core(paths) as core:
+        store = core.conversations
+        shown = {chat.title: (chat, store.branch(chat.leaf_id)) for chat in store.all()}
+        chat, cut = shown["cut"]
+        assert [(m.depth, m.content[3:]) for m in cut] == [(0, "1"), (1, "3"), (2, "4"), (3, "5")]
+        assert len(store.siblings(chat.id, cut[1])) == 2
+        assert [m.content for m in shown["nameless0"][1]] == [f"nameless{n}" for n in range(6)]
+
+
+def test_changes_since_the_backup_are_kept_and_garbled_ones_are_not(paths):
+    with Core(paths) as core:
+        chat = core.conversations.create("Before", VoiceChoice()).id
+        asked = core.conversations.append(chat, None, "user", "Hello")
+        reply = core.conversations.append(chat, asked.id, "assistant", "Half")
+        core.conversations.delete_message(chat, reply)
+        core.voices.save("brief", VoiceChoice(system="Be brief"))
+    assert backups.back_up(paths.database, "daily")
+    spoil(paths.database, "UPDATE messages SET deleted_at = NULL")
+    for whole in ("Half and", "Half and half"):
+        with Core(paths) as core:
+            store = core.conversations
+            store.save_reply(replace(reply, content=whole)), store.save_prompt(reply.id, whole)
+            store.rename(chat, whole), store.pin(chat, True), store.move(chat, "Work")
+            store.set_voice(chat, VoiceChoice(system=whole))
+            expected = store.get(chat), store.tree(chat), whole, core.voices.all()
+        spoil(
+            paths.database,
+            "UPDATE messages SET content = 'H?llo' WHERE role = 'user'",
+            "UPDATE voices SET voice = '{?'",
+        )
+        restore(paths.database)
+        with Core(paths) as core:
+            store = core.conversations
+            found = store.get(chat), store.tree(chat), store.prompt(reply.id), core.voices.all()
+        assert found == (replace(expected[0], leaf_id=found[0].leaf_id), *expected[1:])
+        assert backups.back_up(paths.database, "daily")
+
+
+def test_the_library_since_the_backup_is_rescued(paths, gguf, tmp_path):
+    def add(core, name, seed):
+        lora = tiny_adapter(tmp_path / name, seed=seed)
+        return core.adapters.add(lora, Progress(), models=core.models.all())
+
+    with Core(paths) as core:
+        first = core.models.add(gguf("tiny"), Progress(), "base")
+        trained, kept = add(core, "trained", 1), add(core, "kept", 2)
+        assert backups.back_up(paths.database, "daily")
+        core.models.remove(first)
+        core.models.add(gguf("tiny", "f32"), Progress(), "base")
+        add(core, "trained", 3), add(core, "new", 4)
+        expected = core.models.all(), core.adapters.all()
+        newer = add(core, "kept", 5)
+    spoil(paths.database, f"DELETE FROM adapter_versions WHERE digest = '{newer.digest}'")
+    restore(paths.database)
+    with Core(paths) as core:
+        assert (core.models.all(), core.adapters.all()) == expected
+        assert core.adapters.get(trained.id, trained.digest).path.is_dir()
+        assert core.adapters.get(kept.id).digest == kept.digest
 
 
 def test_the_log_of_an_emptied_file_is_kept(paths):
