@@ -14,6 +14,7 @@ from app.chat.reply import Reply, Request
 from app.chat.turns import Turn
 from app.cli import options
 from app.cli.console import ProgressDisplay, json_option, open_core, print_json, say
+from app.cli.file_name import FileName
 from app.engine.client import Engine
 from app.engine.state_files import SHARED
 from app.errors import UserError
@@ -29,7 +30,7 @@ from app.wording import inert
     "images",
     multiple=True,
     metavar="FILE",
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    type=FileName(exists=True, dir_okay=False),
     help="Show the model a picture. Repeatable.",
 )
 @options.sampling_options

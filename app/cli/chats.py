@@ -10,6 +10,7 @@ from app.chat.core import Core
 from app.chat.records import Conversation
 from app.chat.transfer.writing import FORMATS
 from app.cli.console import ProgressDisplay, json_option, open_core, print_json, print_table, say
+from app.cli.file_name import FileName
 from app.errors import UserError
 from app.wording import inert
 
@@ -58,7 +59,7 @@ def search(query: str, as_json: bool) -> None:
 
 
 @chats.command("import")
-@click.argument("file", type=click.Path(path_type=Path))
+@click.argument("file", type=FileName())
 def import_chats(file: Path) -> None:
     """Import our JSON, a ChatGPT export or its zip, or OpenAI or ShareGPT JSONL."""
     with open_core() as core, ProgressDisplay(quiet=True) as display:

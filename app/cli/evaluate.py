@@ -20,6 +20,7 @@ from app.chat.prompt_sets import read_prompt_set
 from app.chat.records import VoiceChoice
 from app.cli import options
 from app.cli.console import ProgressDisplay, json_option, open_core, say
+from app.cli.file_name import FileName
 from app.errors import Cancelled, UserError
 from app.files import check_writable
 from app.models import names
@@ -28,7 +29,7 @@ from app.scratch import replacing
 from app.wording import inert
 
 _BAR = 30
-_File = click.Path(path_type=Path)
+_File = FileName()
 
 
 @click.command("eval")

@@ -8,11 +8,12 @@ import click
 from app.chat.export import export_voice
 from app.cli import options
 from app.cli.console import ProgressDisplay, open_core, say
+from app.cli.file_name import FileName
 from app.wording import size_text
 
 
 @click.command()
-@click.argument("target", metavar="FILE.gguf", type=click.Path(path_type=Path))
+@click.argument("target", metavar="FILE.gguf", type=FileName())
 @options.voice_options
 @click.option("--merged", is_flag=True, help="Write a whole model, for apps that take no adapters.")
 def export(target: Path, merged: bool, **flags: Any) -> None:

@@ -99,7 +99,9 @@ def main() -> None:
 
 def _run() -> int:
     try:
-        return int(lorikeet.main(prog_name="lorikeet", standalone_mode=False) or 0)
+        # On Windows, click would put variables and file names in place of parts of a prompt.
+        code = lorikeet.main(prog_name="lorikeet", standalone_mode=False, windows_expand_args=False)
+        return int(code or 0)
     except click.ClickException as error:
         error.show()
         return error.exit_code

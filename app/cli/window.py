@@ -4,12 +4,13 @@ from pathlib import Path
 
 import click
 
+from app.cli.file_name import FileName
 from app.cli.main import importing
 from app.paths import Paths
 
 
 @click.command("open")
-@click.argument("files", nargs=-1, type=click.Path(path_type=Path, readable=False))
+@click.argument("files", nargs=-1, type=FileName(readable=False))
 def open_files(files: tuple[Path, ...] = ()) -> None:
     """Open the window, and treat any FILES as if they were dropped on it."""
     with importing():

@@ -94,6 +94,23 @@ def test_a_failure_is_one_sentence_and_a_nonzero_exit(tiny, tmp_path, arguments,
     assert cause in err.splitlines()[-1]
 
 
+def test_on_windows_only_a_files_name_is_expanded(core, tmp_path):
+    (tmp_path / "chats.json").write_text('{"prompt": "a", "response": "b"}')
+    script = (
+        "import os, types, click.core; from app.cli.main import main;"
+        "click.core.os = types.SimpleNamespace(**vars(os) | {'name': 'nt'}); main()"
+    )
+
+    def run(*arguments):
+        home = {"HOME": str(tmp_path), "USERPROFILE": str(tmp_path)}
+        command = [sys.executable, "-c", script, *arguments]
+        return subprocess.run(command, env=os.environ | home, capture_output=True, text=True)
+
+    assert "$HOME" in run("model", "remove", "$HOME").stderr
+    assert run("chats", "import", "~/chats.json").returncode == 0
+    assert len(core.conversations.all()) == 1
+
+
 def test_doctor_and_its_self_test(display, paths):
     report = as_json("doctor", "--self-test", HF_HUB_OFFLINE="1")
     assert list(report["self_test"].values()) == ["ok"] * 4
