@@ -12,6 +12,9 @@ from app.errors import UserError
 from app.scratch import replacing
 
 _MARKDOWN_SIGNS = re.compile(r"([\\`*_\[\]<>|&~$])")
+# Where a comma is not Excel's separator, it ignores our quotation marks and starts a cell at these.
+# A line of a Markdown list is left alone, unless it could call something.
+_INNER_FORMULA = re.compile(r"""(?<=[;\t\r\n])(?=[ "]*(?:=|[-+@][^;\t\r\n]*(?:\w\(|\|)))""")
 
 
 def answer_at(column: Column, index: int) -> Answer:
@@ -46,9 +49,8 @@ def _rows(results: Results) -> list[list[str]]:
 def as_csv(results: Results) -> str:
     def inert(cell: str) -> str:
         """A spreadsheet would run such a cell as a formula."""
-        return (
-            f"'{cell}" if cell.lstrip()[:1] in tuple("=+-@") or cell[:1] in ("\t", "\r") else cell
-        )
+        is_formula = cell.lstrip()[:1] in tuple("=+-@") or cell[:1] in ("\t", "\r")
+        return "'" * is_formula + _INNER_FORMULA.sub("'", cell)
 
     text = io.StringIO()
     csv.writer(text).writerows([inert(cell) for cell in row] for row in _rows(results))

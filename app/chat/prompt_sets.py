@@ -97,8 +97,15 @@ def _table(text: str, separator: str) -> _Table:
         return []
     # A title or notes may stand above the header, and a chat's code fence around the whole.
     rows = [(line, row) for line, row in rows if not _FENCE.fullmatch("".join(row))]
-    headers = (i for i, row in enumerate(rows[:_MOST_TITLE_ROWS]) if _has_header([row]))
-    return rows[next(headers, 0) :]
+    starts = range(min(len(rows), _MOST_TITLE_ROWS))
+    return rows[next((i for i in starts if _is_header_under(rows[:i], rows[i][1])), 0) :]
+
+
+def _is_header_under(above: _Table, cells: list[str]) -> bool:
+    """A prompt or an answer may be the word "question", and the rows above it are then no title."""
+    names = [cell.strip().lower() for cell in cells if cell.strip()]
+    is_title = (row[0].startswith("#") or sum(map(bool, row)) < len(names) for _, row in above)
+    return bool({*names} & {*PROMPT_KEYS}) and (bool({*names} & {*REPLY_KEYS}) or all(is_title))
 
 
 def _has_header(table: _Table) -> bool:

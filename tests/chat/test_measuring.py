@@ -123,3 +123,19 @@ def test_text_stays_text_in_every_table(core, tiny, tmp_path):
     assert r"| a \| b<br>\<img src=x\> |" in (tmp_path / "t.md").read_text(encoding="utf-8")
     document = json.loads((tmp_path / "t.json").read_bytes())
     assert document["voices"][0]["loss"] == results.columns[0].loss
+
+
+@pytest.mark.parametrize(
+    ("text", "written"),
+    [
+        ("a;=1+1", "a;'=1+1"),
+        ('a\n "=1', "a\n' \"=1"),
+        ("a\t@SUM(A1)", "a\t'@SUM(A1)"),
+        ("a\n- cmd|'x'!A0", "a\n'- cmd|'x'!A0"),
+        ("List:\n- one (or two)\n+ three; x = 1", "List:\n- one (or two)\n+ three; x = 1"),
+    ],
+)
+def test_no_formula_begins_where_another_separator_would_split_a_cell(core, tiny, text, written):
+    voices = [Contestant("v", choice(tiny))]
+    results = evaluate(core, [case(text, "a")], voices, with_replies=False)
+    assert list(csv.reader(eval_tables.as_csv(results).splitlines(True)))[1][0] == written

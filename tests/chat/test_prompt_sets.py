@@ -23,6 +23,7 @@ FILES = {
     "b.CSV": "sep=;\nId; Answer ;QUESTION\n\n"
     '1;"Là; ""ici""";Où est, le café?\n;;\n2;=1+1;"two\nlines"',
     "titled.csv": f"```csv\n# Exported today\n{CSV}```\n",
+    "noted.csv": f"Exported,today\nBy,me\n{CSV}",
     "c.tsv": '"Où est, le café?"\t"Là; ""ici"""\n"two\nlines"\t=1+1\n',
     "openai.jsonl": lines(openai),
     "openai.txt": "\n" + lines(openai).replace("\n", "\n\n"),
@@ -55,6 +56,15 @@ def test_every_shape_however_it_was_saved(tmp_path, name, encoding):
 def test_text_in_a_legacy_code_page(tmp_path, encoding, text):
     (tmp_path / "p.txt").write_bytes(f"\n{text}\n\n  second \n".encode(encoding))
     assert [case.prompt for case in read_prompt_set(tmp_path / "p.txt")] == [text, "second"]
+
+
+@pytest.mark.parametrize(
+    "rows", [["Hello", "Why?", "Question", "Bye"], ["Hi,Hello", "Antonym of output?,input", "a,b"]]
+)
+def test_a_cell_that_reads_like_a_header_costs_no_rows(tmp_path, rows):
+    (tmp_path / "p.csv").write_text("\n".join(rows))
+    cases = read_prompt_set(tmp_path / "p.csv")
+    assert [",".join(filter(None, [case.prompt, case.expected])) for case in cases] == rows
 
 
 def test_earlier_turns_system_text_and_alpacas_input(tmp_path):
