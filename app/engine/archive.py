@@ -28,6 +28,7 @@ class Archive:
             request.model.fingerprint,
             projector and (projector.stat().st_size, projector.stat().st_mtime_ns),
             llama.version(),
+            request.placement,  # What a faulty GPU has read must not outlive the user's cure.
             (context.slots, context.size, context.flash_attn, request.cache_type),
         )
 

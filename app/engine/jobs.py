@@ -156,6 +156,7 @@ class Load:
     speculates: bool = True
     states: Path | None = None  # the folder for KV states
     state_bytes: int = 0
+    placement: str = ""  # names its devices and their settings; empty on the CPU
     split: tuple[tuple[str, int], ...] = ()  # each device, in order, with its number of layers
     projector_device: str | None = None  # None is the CPU
     draft_on_gpu: bool = False

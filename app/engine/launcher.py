@@ -72,7 +72,8 @@ class Launcher:
             started = start_engine(workers, progress, self._on_death)
             planner = Planner(model, header, settings, started.build, adapter_bytes)
             key = _key(model, settings, planner, started)
-            request = replace(self.records.get(key).load(planner, failures), states=self._states)
+            request = self.records.get(key).load(planner, failures)
+            request = replace(request, states=self._states, placement=key * bool(request.split))
             first_tried = first_tried or request.gpu_layers
             try:
                 running = self._load(started, settings, request, header, key, progress)

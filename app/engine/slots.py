@@ -46,11 +46,11 @@ class Slots:
         # conversation, which shares the start and leaves this one whole.
         goes_on = keep >= min(source.claimed - REPLY_OPENING, len(source.tokens))
         is_its_own = source.owner == owner and owner not in (None, SHARED)
-        slot = source
-        if source.busy or keep == 0 or not (goes_on or is_its_own):
-            slot = self._stalest()
-        if slot is not source or keep == 0 or owner not in (None, slot.owner):
+        displaces = source.busy or keep == 0 or not (goes_on or is_its_own)
+        slot = self._stalest() if displaces else source  # The stalest may be the source too.
+        if displaces or owner not in (None, slot.owner):
             self._save(slot)
+            slot.owner = None
         if slot is not source:
             self.clear(slot)
             if keep:

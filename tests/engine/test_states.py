@@ -83,6 +83,25 @@ def test_a_state_pushed_out_of_memory_comes_back_by_its_longest_prefix(core, tin
     check_equals_cold(core, reply, ids, tiny)
 
 
+def test_states_that_share_a_templates_start_are_all_saved(core, tiny):
+    voice = ready(core, tiny, settings=CPU.changed({"context": 4096})).voice
+    for number in range(20):
+        generate(core, voice, [*IDS[:5], *[number + 3] * 60], owner=SHARED)
+    core.engine.unload()
+    assert len(stored(core.paths.states)) == 20
+
+
+def test_a_new_chats_text_is_never_saved_as_anothers(core, tiny):
+    voice = ready(core, tiny, settings=(roomy := CPU.changed({"context": 4096}))).voice
+    for number in range(8):
+        generate(core, voice, [*IDS[:5], *[number + 3] * 60], owner=str(number))
+    generate(core, voice, IDS)  # as its draft is read ahead
+    generate(core, voice, [*IDS, 7], owner="new")
+    core.engine.forget("new")
+    assert cached(restarted(core, IDS, tiny, settings=roomy)) == 0
+    assert cached(restarted(core, [*IDS[:5], *[3] * 60], tiny, settings=roomy)) == 64
+
+
 @pytest.mark.parametrize("damage", ["a bit", "cut short", "empty", "tokens"])
 def test_a_damaged_file_is_ignored(core, tiny, damage):
     expected = restarted(core, IDS, tiny)
