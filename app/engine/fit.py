@@ -87,6 +87,15 @@ class Sizes:
         values, size = GGML_QUANT_SIZES[GGMLQuantizationType[self._request.cache_type.upper()]]
         return self._cells * width * size // values
 
+    @property
+    def _masks(self) -> int:
+        """The four-byte words of attention masks, for each token of a batch."""
+        number = self._model.number
+        # llama.cpp leaves Phi-3's window off.
+        has_two = number("attention.sliding_window") and self._model.architecture != "phi3"
+        kinds = 2 if has_two else bool(number("attention.head_count"))
+        return kinds * (self._cells if self._request.flash_attn == "off" else self._cells // 2)
+
     def _compute(self, blocks: int, *, has_output: bool) -> int:
         """The largest set of values that one batch has alive at once."""
         number, request = self._model.number, self._request
@@ -95,20 +104,15 @@ class Sizes:
         peak = 3 * max(number("feed_forward_length"), experts) + 2 * width
         if has_output and blocks == 1:  # The last block feeds forward only the tokens asked about.
             peak = 4 * width
-        mask = self._cells // 2
         if request.flash_attn == "off":
-            peak, mask = (
-                max(peak, self._cells * number("attention.head_count") + 3 * width),
-                self._cells,
-            )
+            peak = max(peak, self._cells * number("attention.head_count") + 3 * width)
         logits = MAX_OUTPUTS * self._table.shape[0] if has_output and self._table else 0
-        return 4 * max(batch * (peak + mask) * bool(blocks), batch * width + logits)
+        return 4 * max(batch * (peak + self._masks) * bool(blocks), batch * width + logits)
 
     def _pipeline(self, *, is_first: bool) -> int:
         """With all layers spread over devices, llama.cpp keeps four copies of each one's inputs."""
         width = (14 if is_first else 5) * self._model.number("embedding_length")
-        mask = self._cells if self._request.flash_attn == "off" else self._cells // 2
-        return 4 * min(self._request.batch, self._request.context) * (width + 3 * mask)
+        return 4 * min(self._request.batch, self._request.context) * (width + 3 * self._masks)
 
     def usage(self, counts: Sequence[int], local: int | None) -> list[Usage]:
         """Return the CPU's, and then that of each device, given its count of the last layers.
@@ -130,6 +134,9 @@ class Sizes:
             if request.model.projector and place == (0 if local is None else local + 1):
                 extras += size_or_zero(request.model.projector) + _ROOM_TO_LOOK
             compute = self._compute(count - has_output, has_output=has_output) if count else 0
+            if not (count or place):  # A batch's inputs are made in memory all the same.
+                inputs = self._masks + 5 * self._model.number("embedding_length")
+                compute = 4 * min(request.batch, request.context) * inputs
             if count and counts[0] and place - 1 == local:
                 # It also runs the long batches of the CPU's blocks, on copies of one at a time.
                 compute = self._compute(self.layers, has_output=has_output)

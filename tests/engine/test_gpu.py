@@ -11,6 +11,7 @@ from app.engine.probe import TOLERANCE, Prober
 from app.models import synthetic
 from app.progress import Progress
 from tests.support import commands
+from tests.support.architectures import write_architecture
 from tests.support.models import tiny_adapter
 from tests.support.talking import CPU, ask, choice, distance, generate, ready, score
 
@@ -58,6 +59,9 @@ def test_a_state_saved_from_the_gpu_goes_back_there(core, tiny, on_gpu):
     core.engine.unload()
     warm = generate(core, ready(core, tiny, settings=settings).voice, IDS, owner="chat")
     assert (warm.ending.usage.cached_tokens, warm.ids) == (len(IDS) - 1, cold.ids)
+    for cure in (CPU, settings.changed({"gpu_layers": 1})):  # It may have been garbled there.
+        anew = generate(core, ready(core, tiny, settings=cure).voice, IDS, owner="chat")
+        assert anew.ending.usage.cached_tokens == 0
 
 
 @pytest.mark.parametrize(
@@ -76,6 +80,15 @@ def test_the_estimate_is_within_a_tenth_of_what_is_allocated(core, wider, on_gpu
         allocated = loaded.allocated.get(device.name, 0)
         assert usage.total - usage.extras == pytest.approx(allocated, rel=0.1)
     assert loaded.gpu_layers == changes.get("gpu_layers", 8)
+
+
+def test_the_estimate_counts_a_sliding_window_and_what_stays_in_memory(core, tmp_path, on_gpu):
+    model = core.models.add(write_architecture("gemma2", tmp_path), Progress())
+    loaded = core.engine.load(model.file, settings := on_gpu.changed({"context": 8192}), Progress())
+    planner = Planner(model.file, core.models.header(model), settings, loaded.build)
+    estimate = [usage.total - usage.extras for usage in planner.usage(loaded.gpu_layers)]
+    allocated = [loaded.allocated[name] for name in ("CPU", *(d.name for d in planner.devices))]
+    assert estimate == pytest.approx(allocated, rel=0.1)
 
 
 def test_a_sound_device_passes_the_check_once_and_for_all(core, wider, on_gpu, monkeypatch):
