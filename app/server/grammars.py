@@ -9,14 +9,14 @@ from llguidance import LLMatcher
 
 from app.formats.tokenizer_files import REASONING_PAIRS, TOOL_CALL_TAGS
 from app.server.errors import ApiError
-from app.server.tool_calls import is_text, parameters_of
+from app.server.tool_calls import branches_of, is_text, parameters_of
 from app.server.tools import Function, Offer, Style
 
 _OPEN, _CLOSE = map(json.dumps, TOOL_CALL_TAGS)
 # Given any amount of white space, a small model writes nothing else until its tokens run out.
 _SPACING: dict[str, Any] = {"whitespace_pattern": r" |\n[ \t]{0,24}"}
 _LENIENT = {"lenient": True, "coerce_one_of": True}
-_LIMITS_ON_TEXT = {"pattern", "format", "minLength", "maxLength"}
+_LIMITS_ON_TEXT = {"pattern", "format", "minLength", "maxLength", "allOf", "oneOf", "not"}
 _TERMINALS = (r"GAP: /[ \n]{1,4}/", "ANYTHING: /(?s:.*)/")
 
 
@@ -85,14 +85,13 @@ def _as_tags(rule: str, function: Function, param: str) -> Iterator[str]:
     required = schema["required"] if isinstance(schema.get("required"), list) else []
     end = json.dumps("\n</parameter>\n")
     for index, (name, kind) in enumerate(parameters_of(function).items()):
-        options = kind.get("enum", [kind["const"]] if "const" in kind else None)
         if not is_text(kind):
             yield f"{rule}_{index}: {_json(kind | shared, param, None if function.strict else {})}"
             value = f"{rule}_{index} {end}"
-        elif isinstance(options, list) and options:
+        elif options := _options(kind):
             texts = ("null" if option is None else str(option) for option in options)
             value = f"({' | '.join(_literal(text) for text in texts)}) {end}"
-        elif function.strict and (limits := kind.keys() & _LIMITS_ON_TEXT):
+        elif function.strict and (limits := _limits(kind)):
             raise ApiError(
                 f"{param} cannot be enforced: this template writes text unquoted, so "
                 f"{min(limits)} is not checked. Leave it out, or turn strict off.",
@@ -105,6 +104,21 @@ def _as_tags(rule: str, function: Function, param: str) -> Iterator[str]:
         steps.append(f"({start} {value}){'' if name in required else '?'}")
     start = _literal(f"<function={function.name}>\n")
     yield f'{rule}: {start} {" ".join(steps)} "</function>"'
+
+
+def _options(schema: dict[str, Any]) -> list[Any]:
+    """Return every value that it allows, if it lists them."""
+    listed = schema.get("enum", [schema["const"]] if "const" in schema else None)
+    if isinstance(listed, list):
+        return listed
+    if schema.get("type") == "null":
+        return [None]
+    each = [_options(branch) for branch in branches_of(schema)]
+    return [option for options in each for option in options] if all(each) else []
+
+
+def _limits(schema: dict[str, Any]) -> set[str]:
+    return (schema.keys() & _LIMITS_ON_TEXT).union(*map(_limits, branches_of(schema)))
 
 
 def _literal(text: str) -> str:

@@ -71,7 +71,7 @@ def uses_tools(turns: Sequence[Turn]) -> bool:
 
 def _turn(given: Any, where: str, room: int) -> Turn:
     message = checked(_Message, given, where)
-    for key in ("audio", "function_call", "prefix"):
+    for key in ("audio", "function_call", "images", "prefix"):
         if given.get(key):
             raise unsupported(f"{where}.{key}")
     content = message.content

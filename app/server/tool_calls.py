@@ -34,13 +34,17 @@ def parameters_of(function: Function) -> dict[str, dict[str, Any]]:
     return {k: resolved(kind) for k, kind in listed.items()} if isinstance(listed, dict) else {}
 
 
+def branches_of(schema: dict[str, Any]) -> list[dict[str, Any]]:
+    listed = schema.get("anyOf")
+    return [b for b in listed if isinstance(b, dict)] if isinstance(listed, list) else []
+
+
 def _types(schema: dict[str, Any]) -> set[str]:
-    choices = schema.get("anyOf") if isinstance(schema.get("anyOf"), list) else []
     kinds = schema.get("type", [])
     if "type" not in schema and isinstance(options := schema.get("enum"), list):
         kinds = ["string" if isinstance(option, str) else "other" for option in options]
     own = set(map(str, kinds if isinstance(kinds, list) else [kinds]))
-    return own.union(*(_types(c) or {"other"} for c in choices or () if isinstance(c, dict)))
+    return own.union(*(_types(c) or {"other"} for c in branches_of(schema)))
 
 
 def is_text(schema: dict[str, Any]) -> bool:
@@ -75,7 +79,11 @@ class CallParser:
         """Return the text that this adds, and what it adds to the calls, as OpenAI streams it."""
         self._held += text
         content = self._text() if self._place in ("text", "no calls") else ""
-        return content, list(self._deltas())
+        merged: dict[int, dict[str, Any]] = {}  # Some clients take one entry for a call in a chunk.
+        for delta in self._deltas():
+            if (first := merged.setdefault(delta["index"], delta)) is not delta:
+                first["function"]["arguments"] += delta["function"]["arguments"]
+        return content, list(merged.values())
 
     def flush(self) -> str:
         held, self._held = self._held, ""

@@ -206,6 +206,7 @@ def test_a_prompt_longer_than_the_context_is_refused_and_never_cut(api, stream):
     ("fields", "param"),
     [
         ({"audio": {"voice": "alloy"}}, "audio"),
+        ({"messages": [{"role": "user", "content": "a", "images": ["b"]}]}, "messages[0].images"),
         ({"modalities": ["text", "audio"]}, "modalities"),
         ({"reasoning_effort": "high"}, "reasoning_effort"),
         ({"web_search_options": {}}, "web_search_options"),

@@ -11,6 +11,7 @@ import jsonschema
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from openai import pydantic_function_tool
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from pydantic import BaseModel, Field
 from tokenizers import AddedToken
@@ -164,6 +165,19 @@ def test_a_schema_that_cannot_be_enforced_is_refused(speaking, hub, keyword):
     assert (lax.choices[0].message.tool_calls[0].function.name, hub.requests) == ("f", [])
 
 
+def test_optional_text_of_a_strict_tool_is_enforced_or_refused(speaking):
+    class Listed(BaseModel):
+        unit: Literal["celsius", "fahrenheit"] | None
+
+    class Limited(BaseModel):
+        unit: str | None = Field(max_length=3)
+
+    api, fields = speaking(CODER), WARM | {"tool_choice": "required", "parallel_tool_calls": False}
+    for choice in api.chat(tools=[pydantic_function_tool(Listed)], n=6, **fields).choices:
+        Listed.model_validate_json(choice.message.tool_calls[0].function.arguments)
+    assert "maxLength" in api.refusal(tools=[pydantic_function_tool(Limited)], **fields).message
+
+
 @pytest.mark.parametrize("template", [QWEN25, QWEN3, HERMES, CODER, QWEN35])
 def test_a_round_of_tool_use(speaking, qwen, template):
     api, tokenizer = speaking(template), qwen[0]
@@ -298,7 +312,9 @@ def test_calls_are_read_the_same_however_the_text_is_split(values, as_json, data
     parser, content = CallParser(offer, "json" if as_json else "tags", anywhere=True), ""
     while raw:
         cut = data.draw(st.integers(1, len(raw)))
-        content, raw = content + parser.feed(raw[:cut])[0], raw[cut:]
+        (text, deltas), raw = parser.feed(raw[:cut]), raw[cut:]
+        content += text
+        assert len({delta["index"] for delta in deltas}) == len(deltas)
     assert content + parser.flush() == ("Let me see." if values else "Let me see. \n")
     got = [json.loads(call.arguments) for call in parser.calls]
     assert got == [{"text": text, "more": more} for text, more in values]
