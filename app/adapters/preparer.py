@@ -2,7 +2,7 @@
 
 import contextlib
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -62,6 +62,7 @@ class Preparer:
         self._paths = paths
         self._models = models
         self._fits: dict[tuple[str, ...], Fit] = {}
+        self._awaited: dict[object, Voice] = {}
 
     def fit(self, adapter: Adapter, model: Model) -> Fit:
         key = (adapter.digest, model.facts.fingerprint, model.name)
@@ -182,8 +183,18 @@ class Preparer:
         if not (path := self._file(f"{stack[0].digest}-{kind}{key}", model)).exists():
             with replacing(path) as scratch:
                 pack(parts, scratch, progress)
-            remove_files(self._joined()[:-_KEPT_STACKS])
+            awaited = {a.path for held in self._awaited.copy().values() for a in held.adapters}
+            remove_files(old for old in self._joined()[:-_KEPT_STACKS] if old not in awaited)
         return replace(voice, adapters=(AdapterFile(key, strength, path),))
+
+    @contextlib.contextmanager
+    def keeping(self, voice: Voice) -> Iterator[None]:
+        """Keep newer stacks from pushing out a packed voice's file."""
+        self._awaited[key := object()] = voice
+        try:
+            yield
+        finally:
+            del self._awaited[key]
 
     def pairs(self, adapter: Adapter, model: Model, progress: Progress) -> Path | None:
         """Return the adapter's live part, as a GGUF adapter."""

@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from app.engine.events import Event
 from app.engine.jobs import Job
@@ -14,6 +14,7 @@ from app.engine.voice import Voice
 
 # A change of voice makes llama.cpp plan its graph again, so a turn is many steps long.
 _TURN_SECONDS = 1.0
+_SECONDS_SHUT_OUT = 3.0  # Taking another's seat may cost it a reading of its prompt.
 _ROOM_TO_WRITE = 256
 _WORTH_WAITING_FOR = 32  # tokens that another job is about to read
 
@@ -30,6 +31,7 @@ class Entry:
     overtaken: int = 0
     is_suspect: bool = False  # it met a NaN that may have been another job's
     cancelled: bool = False
+    arrived: float = field(default_factory=time.perf_counter)
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +59,7 @@ class Roster:
         self._crowded = False
         self._order: list[Voice] = []  # The first has the turn.
         self._turn_ends: float | None = None
+        self._seat_due: float | None = None  # when a voice will have been shut out for too long
 
     def next_to_seat(self, entries: Sequence[Entry]) -> Entry | None:
         """Choose the oldest waiting job of the voice that has the fewest seats."""
@@ -71,9 +74,24 @@ class Roster:
             and entry.slot is None
             and taken[entry.job.voice] < self._parallel
         )
-        if self._crowded or len(self.seats) == self._slots.count:
+        first = min(waiting, key=lambda entry: (taken[entry.job.voice], entry.id), default=None)
+        self._seat_due = None
+        if self._crowded or first is None:
             return None
-        return min(waiting, key=lambda entry: (taken[entry.job.voice], entry.id), default=None)
+        if len(self.seats) < self._slots.count:
+            return first
+        ((busiest, count),) = taken.most_common(1)
+        if count > 1 and not taken[first.job.voice]:
+            self._seat_due = first.arrived + _SECONDS_SHUT_OUT
+        if not self.owes_a_seat:
+            return None
+        self.unseat(max((seat.entry for seat in self._of(busiest)), key=lambda entry: entry.id))
+        self._seat_due = None
+        return first
+
+    @property
+    def owes_a_seat(self) -> bool:
+        return self._seat_due is not None and time.perf_counter() > self._seat_due
 
     def seat(self, entry: Entry, run: Run) -> Seat | None:
         """Return None if it must wait."""

@@ -114,7 +114,7 @@ class Scheduler:
                     self._slots.forget(self._forgotten.pop())
                 if self._closing:
                     break
-                unsettled, self._unsettled = self._unsettled, False
+                unsettled, self._unsettled = self._unsettled or self._roster.owes_a_seat, False
                 self._interrupted = False
                 self._batch = batch = [] if unsettled else self._roster.batch()
             if unsettled:

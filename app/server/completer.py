@@ -68,7 +68,7 @@ class Completer:
                 "model": body.model or cast.model.name,
             }
             answer = _Answer(order, head, send if body.stream else lambda chunks: None)
-            with self._line.turn(voice.model.path, progress):
+            with self._core.preparer.keeping(voice), self._line.turn(voice.model, progress):
                 while not answer.is_complete:
                     # The window may load another model at any time. We go on when it has finished.
                     with contextlib.suppress(Cancelled):
@@ -83,7 +83,8 @@ class Completer:
 
     def warm(self, model_id: str, progress: Progress) -> None:
         cast = self._core.speakers.cast(VoiceChoice(model_id=model_id), progress)
-        with self._line.turn(cast.model.path, progress):
+        voice = self._core.speakers.voice(cast, self._options.engine(), progress)
+        with self._line.turn(voice.model, progress):
             self._notes(self._ready(cast, progress))
 
     def _prepare(self, choice: VoiceChoice, param: str, progress: Progress) -> tuple[Cast, Voice]:
@@ -97,6 +98,10 @@ class Completer:
             return cast, self._core.speakers.voice(cast, self._options.engine(), progress)
 
     def _ready(self, cast: Cast, progress: Progress) -> Speaker:
+        model = cast.model
+        if self._core.models.current(model).facts.fingerprint != model.facts.fingerprint:
+            changed = f"The file of {model.name} changed during this request. Send it again."
+            raise ApiError(changed, "model", "model_changed", 409)
         speaker = self._core.speakers.ready(cast, self._options.engine(), progress, guest=True)
         if self._loads != self._core.engine.loads:
             self._loads = self._core.engine.loads

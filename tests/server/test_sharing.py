@@ -4,12 +4,17 @@ import contextlib
 import http.client
 import json
 import random
-from concurrent.futures import ThreadPoolExecutor
+import shutil
+import sys
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import openai
+import psutil
 import pytest
 
+from app.adapters import preparer
 from app.progress import Progress
+from tests.support.architectures import rewrite_gguf
 from tests.support.models import SAMPLES, tiny_adapter
 from tests.support.serving import (
     ENDLESS,
@@ -68,6 +73,56 @@ def test_other_voices_get_turns_beside_replies_that_never_end(core, tiny, add):
         alone = api.first_token(model="b")
         with hogs(api, 4), hogs(api, 2, model="a"):
             assert same_odds(api.first_token(model="b"), alone)
+
+
+def test_a_voice_is_not_shut_out_by_others_that_fill_every_place(core, tiny, add):
+    add("a"), add("b")
+    with serving(core, ROOMY.changed({"parallel": 2})) as api:
+        alone = api.first_token(model="b")
+        with hogs(api, 2) as plain, hogs(api, 2, model="a") as adapted:
+            assert same_odds(api.first_token(model="b", timeout=30), alone)
+            plain[0].close(), adapted[0].close()
+            assert all(streamed_text(next(s[1]) for _ in range(80)) for s in (plain, adapted))
+
+
+def test_waiting_stacks_do_not_delete_each_others_files(core, tiny, add, monkeypatch):
+    add("a"), add("b")
+    packs, pack = [], preparer.pack
+    monkeypatch.setattr(preparer, "_KEPT_STACKS", 1)
+    monkeypatch.setattr(preparer, "pack", lambda *given: packs.append(pack(*given)))
+    stacks = [[{"name": "a", "scale": scale}, {"name": "b"}] for scale in (0.1, 0.2, 0.3)]
+    with serving(core, ROOMY) as api:
+        api.say()
+        (engine := psutil.Process(core.engine.pid)).suspend()
+        with ThreadPoolExecutor(3) as pool:
+            replies = []
+            for stack in stacks:
+                replies.append(pool.submit(api.say, extra={"lora": stack}))
+                eventually(lambda: len(core.preparer._awaited) == len(replies))
+            engine.resume()
+    assert (all(reply.result() for reply in replies), len(packs)) == (True, 3)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows replaces no file that is mapped")
+def test_a_model_that_is_replaced_under_a_reply(core, tiny, tmp_path):
+    def replace_it(factor):
+        def scaled(tensors):
+            return tensors | {"output_norm.weight": tensors["output_norm.weight"] * factor}
+
+        rewrite_gguf(model.path, tmp_path / "next.gguf", {}, scaled).replace(model.path)
+
+    model = core.models.add(shutil.copy(tiny.path, tmp_path / "own.gguf"), Progress(), "own")
+    with serving(core, ROOMY) as api, ThreadPoolExecutor(1) as pool:
+        with hogs(api, 1, model="own"):
+            replace_it(-1)
+            later = pool.submit(api.say, model="own")
+            assert (wait([later], 2).done, core.engine.loads) == (set(), 1)
+        assert (later.result(), core.engine.loads) == (api.say(model="own"), 2)
+        with hogs(api, 1, model="own") as (hog,):
+            replace_it(2)
+            core.engine.unload()
+            with pytest.raises(openai.APIError, match="changed during this request"):
+                list(hog)
 
 
 def test_parallel_limits_a_voice_and_a_full_queue_answers_429(core, tiny):
