@@ -10,7 +10,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from app.code_pages import code_page
 from app.errors import TryAgain, UserError
 from app.wording import size_text
 
@@ -20,6 +19,10 @@ _CHECK_THE_FILE = "Check that it is the right file."
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _ESCAPES = re.compile(r"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE)
 _LFS_POINTER = b"version https://git-lfs"
+_CODE_PAGES = [
+    *("gb18030", "big5hkscs", "cp932", "euc_jis_2004", "cp949", "cp874", "cp866", "koi8-u"),
+    *(f"cp{number}" for number in range(1250, 1258)),
+]
 
 
 def check_not_placeholder(path: Path) -> None:
@@ -63,7 +66,7 @@ def decode_any_text(data: bytes, name: str) -> str:
     try:
         text = decode_text(data, name)
     except UserError:
-        text = decode_text(data.decode(code_page(data), "replace").encode(), name)
+        text = decode_text(data.decode(_code_page(data), "replace").encode(), name)
     if "\0" in text:
         raise _not_text(name)
     return text
@@ -71,6 +74,22 @@ def decode_any_text(data: bytes, name: str) -> str:
 
 def _not_text(name: str) -> UserError:
     return UserError(f"{name} is not a text file, or is in an unusual encoding. Save it as UTF-8.")
+
+
+def _code_page(data: bytes) -> str:
+    import chardet  # Slow to import, and seldom needed.
+
+    # A log may be UTF-8 with a stray byte, or cut off inside a character.
+    as_utf8 = data[: 1 << 20].decode(errors="replace")
+    faults = as_utf8.count("\ufffd")
+    if sum(not c.isascii() for c in as_utf8) - faults >= 2 * faults:
+        return "utf-8"
+    guesses = chardet.detect_all(
+        data, ignore_threshold=True, include_encodings=_CODE_PAGES, compat_names=False
+    )
+    # One "café" in English is no evidence for any, and Western is then by far the likeliest.
+    best = max(guesses, key=lambda g: g["confidence"] + 0.02 * (g["encoding"] == "cp1252"))
+    return best["encoding"] or "cp1252"
 
 
 def decode_text(data: bytes, name: str) -> str:

@@ -30,7 +30,7 @@ def pages_of(path):
         ("cp1250", "Papagalii mănâncă fructe şi trăiesc în păduri."),
         ("cp1254", "Papağanlar çiçekleri ve yumuşak meyveleri sever. Nasılsın?"),
         ("cp1257", "Papūgos mėgsta gėles ir šviežius vaisių gabalėlius."),
-        ("cp1257", "Papagaiļi ēd ziedus. Viņi dzīvo mežā."),
+        ("cp1257", "Papagaiļi ēd ziedus un dzīvo Austrālijā."),
         ("cp1252", "José, Müller, Søren, François, Muñoz, Hélène: 5 m³ à 20 °C"),
         ("cp1252", "Páfagaukar borða ávexti og þeir búa í trjám."),
         ("cp1253", "Οι παπαγάλοι τρώνε φρούτα."),
