@@ -132,10 +132,12 @@ def _put(database: Database, table: str, row: dict[str, Any]) -> None:
         parse(row[column])
     if "name" in row:  # The backup's entry of that name has been removed since.
         database.rows(f"DELETE FROM {table} WHERE name = ? AND id != ?", row["name"], row["id"])
-    columns = [column["name"] for column in database.rows(f"PRAGMA table_info({table})")]
-    marks, changes = ", ".join("?" * len(columns)), (f"{c} = excluded.{c}" for c in columns)
+    columns = {c["name"]: c["pk"] for c in database.rows(f"PRAGMA table_info({table})")}
+    key = ", ".join(column for column, is_key in columns.items() if is_key)
+    changes = ", ".join(f"{column} = excluded.{column}" for column in columns)
     database.rows(
-        f"INSERT INTO {table} VALUES ({marks}) ON CONFLICT DO UPDATE SET {', '.join(changes)}",
+        f"INSERT INTO {table} VALUES ({', '.join('?' * len(columns))}) "
+        f"ON CONFLICT ({key}) DO UPDATE SET {changes}",
         *(row[column] for column in columns),
     )
 
