@@ -8,7 +8,7 @@ from pathlib import Path
 
 from PySide6.QtCore import QMimeData, QPoint, QPointF, Qt, QUrl
 from PySide6.QtGui import QDragEnterEvent, QDropEvent, QKeySequence, QPainter
-from PySide6.QtTest import QTest
+from PySide6.QtTest import QSignalSpy, QTest
 from PySide6.QtWidgets import (
     QApplication,
     QDialog,
@@ -58,10 +58,13 @@ class Driver:
         QTest.mouseClick(dropdown, LEFT)
         view = dropdown.view()
         await until(view.isVisible)
-        await asyncio.sleep(QApplication.doubleClickInterval() / 1000)  # Qt ignores a quicker one.
+        # Qt ignores a quicker click, and both its timer and ours may be 5% off.
+        await asyncio.sleep(1.25 * QApplication.doubleClickInterval() / 1000)
         place = view.visualRect(dropdown.model().index(dropdown.findText(text), 0)).center()
         QTest.mouseMove(view.viewport(), place)
+        chosen = QSignalSpy(dropdown.activated)
         QTest.mouseClick(view.viewport(), LEFT, pos=place)
+        assert chosen.count() or not dropdown.entries[dropdown.findText(text)].choose
         dropdown.hidePopup()
         await asyncio.sleep(0.02)
 
