@@ -103,14 +103,17 @@ def _table(text: str, separator: str) -> _Table:
 
 def _is_header_under(above: _Table, cells: list[str]) -> bool:
     """A prompt or an answer may be the word "question", and the rows above it are then no title."""
-    names = [cell.strip().lower() for cell in cells if cell.strip()]
-    is_title = (row[0].startswith("#") or sum(map(bool, row)) < len(names) for _, row in above)
-    return bool({*names} & {*PROMPT_KEYS}) and (bool({*names} & {*REPLY_KEYS}) or all(is_title))
+    width = sum(bool(cell.strip()) for cell in cells)
+    is_title = (row[0].startswith("#") or sum(map(bool, row)) < width for _, row in above)
+    return _names_any(cells, PROMPT_KEYS) and (_names_any(cells, REPLY_KEYS) or all(is_title))
 
 
 def _has_header(table: _Table) -> bool:
-    names = {cell.strip().lower() for cell in table[0][1]}
-    return bool(names & set(PROMPT_KEYS))
+    return _names_any(table[0][1], PROMPT_KEYS)
+
+
+def _names_any(cells: list[str], keys: tuple[str, ...]) -> bool:
+    return any(cell.strip().lower() in keys for cell in cells)
 
 
 def _regular_width(table: _Table) -> int:

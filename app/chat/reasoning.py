@@ -8,14 +8,18 @@ from app.formats.tokenizer_files import REASONING_PAIRS
 Begun = tuple[str, str]  # the reasoning and the answer of a reply so far
 
 
+def opened_by(prompt: str) -> tuple[str, str] | None:
+    """Return the tags of the reasoning that the prompt's end has begun, if it has."""
+    tail = prompt.rstrip()
+    return next((pair for pair in REASONING_PAIRS if tail.endswith(pair[0])), None)
+
+
 class ReasoningParser:
     """Reasoning counts only at the start of a reply, which the prompt itself may have opened."""
 
     def __init__(self, prompt: str, begun: Begun | None = None) -> None:
-        tail = prompt.rstrip()
-        self._closer = next(
-            (close for open_, close in REASONING_PAIRS if tail.endswith(open_)), None
-        )
+        opened = opened_by(prompt)
+        self._closer = opened[1] if opened else None
         self._undecided = self._closer is None
         self._trimming = self._closer is not None
         self._held = ""
@@ -68,7 +72,7 @@ class ReasoningParser:
 
 def reopened(prompt: str, reasoning: str, answer: str, tokens: Container[str]) -> str:
     """Write the start of a reply again as the model wrote it, for the model to go on from."""
-    opened = next((pair for pair in REASONING_PAIRS if prompt.rstrip().endswith(pair[0])), None)
+    opened = opened_by(prompt)
     opener, closer = opened or next(
         (pair for pair in REASONING_PAIRS if pair[0] in tokens), REASONING_PAIRS[0]
     )

@@ -48,6 +48,7 @@ class Sizes:
     def __init__(self, model: Gguf, request: Load) -> None:
         self._model, self._request = model, request
         self._cells = request.context + -request.context % _CELL_PADDING
+        self._batch = min(request.batch, request.context)
         blocks: dict[int, dict[str, GgufTensor]] = defaultdict(dict)
         self._weights = [0] * (model.number("block_count") + 1)  # The last layer is the output.
         self._input = 0
@@ -99,7 +100,7 @@ class Sizes:
     def _compute(self, blocks: int, *, has_output: bool) -> int:
         """The largest set of values that one batch has alive at once."""
         number, request = self._model.number, self._request
-        batch, width = min(request.batch, request.context), number("embedding_length")
+        batch, width = self._batch, number("embedding_length")
         experts = number("expert_used_count") * number("expert_feed_forward_length")
         peak = 3 * max(number("feed_forward_length"), experts) + 2 * width
         if has_output and blocks == 1:  # The last block feeds forward only the tokens asked about.
@@ -112,7 +113,7 @@ class Sizes:
     def _pipeline(self, *, is_first: bool) -> int:
         """With all layers spread over devices, llama.cpp keeps four copies of each one's inputs."""
         width = (14 if is_first else 5) * self._model.number("embedding_length")
-        return 4 * min(self._request.batch, self._request.context) * (width + 3 * self._masks)
+        return 4 * self._batch * (width + 3 * self._masks)
 
     def usage(self, counts: Sequence[int], local: int | None) -> list[Usage]:
         """Return the CPU's, and then that of each device, given its count of the last layers.
@@ -136,7 +137,7 @@ class Sizes:
             compute = self._compute(count - has_output, has_output=has_output) if count else 0
             if not (count or place):  # A batch's inputs are made in memory all the same.
                 inputs = self._masks + 5 * self._model.number("embedding_length")
-                compute = 4 * min(request.batch, request.context) * inputs
+                compute = 4 * self._batch * inputs
             if count and counts[0] and place - 1 == local:
                 # It also runs the long batches of the CPU's blocks, on copies of one at a time.
                 compute = self._compute(self.layers, has_output=has_output)

@@ -7,6 +7,7 @@ from typing import Any
 
 from llguidance import LLMatcher
 
+from app.chat.reasoning import opened_by
 from app.formats.tokenizer_files import REASONING_PAIRS, TOOL_CALL_TAGS
 from app.server.errors import ApiError
 from app.server.tool_calls import branches_of, is_text, parameters_of
@@ -26,8 +27,7 @@ def reply_grammar(
     """Reasoning, where the prompt or the template leads to it, comes first and is free."""
     if schema is None and offer is None:
         return None
-    tail = prompt.rstrip()
-    opened = next((pair for pair in REASONING_PAIRS if tail.endswith(pair[0])), None)
+    tail, opened = prompt.rstrip(), opened_by(prompt)
     usual = next((p for p in REASONING_PAIRS if p[1] in template and not tail.endswith(p[1])), None)
     opener, closer = opened or usual or REASONING_PAIRS[0]
     answer, rules = _answer(schema, offer, "")
